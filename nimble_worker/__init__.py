@@ -1,0 +1,42 @@
+"""Typed decisions with calibrated probabilities, from one forward pass on ONNX Runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nimble_worker.classifier import Classifier
+    from nimble_worker.decisions.errors import (
+        DeviceError,
+        InvalidJobError,
+        ModelError,
+        NimbleError,
+        ScoringError,
+        SettingsError,
+    )
+    from nimble_worker.decisions.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer
+
+__all__ = [
+    "ChoiceAnswer",
+    "Classifier",
+    "DeviceError",
+    "Fingerprint",
+    "InvalidJobError",
+    "ModelError",
+    "NimbleError",
+    "NoulAnswer",
+    "Result",
+    "ScoreAnswer",
+    "ScoringError",
+    "SettingsError",
+]
+
+if not TYPE_CHECKING:
+    # Resolved on first use, so that `--help` and the wire types load no runtime.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "Classifier":
+            home = "classifier"
+        else:
+            home = "decisions.errors" if name.endswith("Error") else "decisions.result"
+        return getattr(import_module(f"{__name__}.{home}"), name)

@@ -1,0 +1,1 @@
+"""The `nimble-worker` command: one thin module per subcommand."""

@@ -1,0 +1,120 @@
+"""Every error the package raises, grouped by what the caller can do about it.
+
+NimbleError
+├── InvalidJobError         change the job
+│   ├── InvalidJsonError
+│   └── PromptTooLongError
+├── ScoringError            this job failed on the device
+├── DeadlineError           send it again
+├── UnavailableError        send it again
+├── SettingsError           change a flag, a variable or a file
+├── DeviceError             repair the machine, or ask for another device
+└── ModelError              name another model, or repair its files
+    ├── ModelNotFoundError
+    ├── ModelAccessError
+    ├── DownloadError
+    └── CorruptModelError
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+Location = Sequence[str | int]
+
+_LONGEST_KEY_SHOWN = 48
+
+
+class NimbleError(Exception):
+    """An error with a stable `code`, that says whether sending the job again could help."""
+
+    code = "internal_error"
+    retryable = False
+
+    def to_document(self) -> dict[str, Any]:
+        return {"error": {"code": self.code, "message": str(self), "retryable": self.retryable}}
+
+
+class InvalidJobError(NimbleError, ValueError):
+    """The job breaks a rule. `field` is the path to the part at fault."""
+
+    code = "invalid_job"
+
+    def __init__(self, location: Location, reason: str) -> None:
+        super().__init__(location, reason)
+        self.location = tuple(location)
+        self.reason = reason
+
+    @property
+    def field(self) -> str:
+        return "".join(map(_path_step, self.location)).removeprefix(".") or "job"
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+    def to_document(self) -> dict[str, Any]:
+        return {"error": {**super().to_document()["error"], "field": self.field}}
+
+
+class InvalidJsonError(InvalidJobError):
+    code = "invalid_json"
+
+
+class PromptTooLongError(InvalidJobError):
+    code = "prompt_too_long"
+
+
+class ScoringError(NimbleError):
+    code = "scoring_failed"
+
+    def __init__(self, message: str, *, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class DeadlineError(NimbleError):
+    code = "deadline_exceeded"
+    retryable = True
+
+
+class UnavailableError(NimbleError):
+    code = "unavailable"
+    retryable = True
+
+
+class SettingsError(NimbleError, ValueError):
+    code = "invalid_settings"
+
+
+class DeviceError(NimbleError):
+    code = "device_unavailable"
+
+
+class ModelError(NimbleError):
+    code = "model_unavailable"
+
+
+class ModelNotFoundError(ModelError):
+    code = "model_not_found"
+
+
+class ModelAccessError(ModelError):
+    code = "model_access_denied"
+
+
+class DownloadError(ModelError):
+    code = "download_failed"
+    retryable = True
+
+
+class CorruptModelError(ModelError):
+    code = "model_corrupt"
+
+
+def _path_step(step: str | int) -> str:
+    """Keys are the caller's text: clipped and escaped, so that a message is safe to print."""
+    if isinstance(step, int):
+        return f"[{step}]"
+    if len(step) > _LONGEST_KEY_SHOWN:
+        step = step[:_LONGEST_KEY_SHOWN] + "..."
+    return f".{step}" if step.isidentifier() else f"[{json.dumps(step)}]"

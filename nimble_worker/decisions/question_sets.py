@@ -1,0 +1,30 @@
+"""Question sets: a JSON object of ids and questions, built in or in a file."""
+
+from difflib import get_close_matches
+from pathlib import Path
+
+from nimble_worker.decisions.errors import InvalidJobError, SettingsError
+from nimble_worker.decisions.job import Question, questions_from
+from nimble_worker.decisions.strict_json import parse_json
+from nimble_worker.decisions.text_files import read_text
+
+BUILT_IN = ("triage", "moderation", "sentiment")
+
+
+def load_questions(name_or_path: str | Path) -> tuple[Question, ...]:
+    path = Path(name_or_path).expanduser()
+    if name_or_path in BUILT_IN:
+        path = Path(__file__).with_name("presets") / f"{name_or_path}.json"
+    elif not path.exists():
+        hint = "".join(f"; did you mean {name}?" for name in get_close_matches(str(path), BUILT_IN, n=1))
+        raise SettingsError(f"questions: {path} is neither a file nor one of {', '.join(BUILT_IN)}{hint}")
+    try:
+        return questions_from(_unwrapped(parse_json(read_text(path), ("questions",))))
+    except InvalidJobError as error:
+        raise SettingsError(f"{path}: {error}") from error
+
+
+def _unwrapped(document: object) -> object:
+    """People also save the set as it stands in a job, under "questions"."""
+    inner = document.get("questions") if isinstance(document, dict) else None
+    return inner if isinstance(inner, dict) and not isinstance(inner.get("type"), str) else document

@@ -1,0 +1,1 @@
+"""Runs Plans on ONNX Runtime. It knows tokens and tensors, and nothing of questions."""

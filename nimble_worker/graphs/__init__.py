@@ -1,0 +1,1 @@
+"""Checkpoint in, ONNX graph out: the layer kinds, and a short file per family."""

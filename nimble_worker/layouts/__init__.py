@@ -1,0 +1,1 @@
+"""Prompt formats: each turns a Job into a Plan, and what was read into a logit per option."""

@@ -1,0 +1,1 @@
+"""Model cards, downloads, hashes and the local store of built models."""
