@@ -1,0 +1,141 @@
+"""Frames from the balancer.
+
+Requests are read leniently, since a key that a later release adds must not cost a job its
+reply. The desired state is read strictly, since half-understood settings are worse than none.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import from_json
+
+from nimble_worker.paddler.desired_state import DesiredState
+from nimble_worker.paddler.dialect import Dialect, ProtocolError
+from nimble_worker.paddler.parameters import CommonParameters
+from nimble_worker.paddler.wire import describe
+
+
+class _Payload(BaseModel):
+    model_config = ConfigDict(strict=True, extra="ignore", frozen=True)
+
+
+class RawPrompt(_Payload):
+    """`ContinueFromRawPrompt`."""
+
+    raw_prompt: str
+
+
+class ContentPart(_Payload):
+    type: str
+    text: str = ""
+
+
+class Message(_Payload):
+    role: str
+    content: str | list[ContentPart]
+
+
+class Conversation(_Payload):
+    """`ContinueFromConversationHistory`."""
+
+    conversation_history: list[Message]
+
+
+Prompt = RawPrompt | Conversation
+
+
+@dataclass(frozen=True)
+class EmbeddingBatch:
+    """`GenerateEmbeddingBatch`, which is refused whatever it holds."""
+
+
+@dataclass(frozen=True)
+class GetModelMetadata:
+    pass
+
+
+@dataclass(frozen=True)
+class GetChatTemplateOverride:
+    pass
+
+
+@dataclass(frozen=True)
+class UnreadableRequest:
+    reason: str
+
+
+RequestBody = Prompt | EmbeddingBatch | GetModelMetadata | GetChatTemplateOverride | UnreadableRequest
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    body: RequestBody
+
+
+@dataclass(frozen=True)
+class StopRespondingTo:
+    request_id: str
+
+
+@dataclass(frozen=True)
+class SetState:
+    desired_state: DesiredState[CommonParameters]
+
+
+@dataclass(frozen=True)
+class UnreadableState:
+    reason: str
+
+
+Incoming = Request | StopRespondingTo | SetState | UnreadableState
+
+
+def read_version(frame: str | bytes) -> str:
+    """The release named by the first frame of a connection."""
+    match _json_or_none(frame):
+        case {"Notification": {"Version": {"version": str(version)}}}:
+            return version
+    raise ProtocolError("the first frame is not Paddler's Version notification")
+
+
+def read_frame(frame: str | bytes, dialect: Dialect) -> Incoming | None:
+    """Decode any later frame; `None` if it is nothing that an agent could act on or answer."""
+    match _json_or_none(frame):
+        case {"Request": {"id": str(request_id)} as request}:
+            return Request(request_id, _read_request(request.get("request")))
+        case {"Notification": {"StopRespondingTo": str(request_id)}}:
+            return StopRespondingTo(request_id)
+        case {"Notification": {"SetState": {"desired_state": state}}}:
+            try:
+                return SetState(dialect.desired_state.model_validate(state))
+            except ValidationError as error:
+                return UnreadableState(describe(error))
+    return None
+
+
+def _read_request(request: object) -> RequestBody:
+    try:
+        match request:
+            case {"ContinueFromRawPrompt": payload}:
+                return RawPrompt.model_validate(payload)
+            case {"ContinueFromConversationHistory": payload}:
+                return Conversation.model_validate(payload)
+            case {"GenerateEmbeddingBatch": _}:
+                return EmbeddingBatch()
+            case "GetModelMetadata":
+                return GetModelMetadata()
+            case "GetChatTemplateOverride":
+                return GetChatTemplateOverride()
+    except ValidationError as error:
+        return UnreadableRequest(describe(error))
+    return UnreadableRequest("this agent does not know that kind of request")
+
+
+def _json_or_none(frame: str | bytes) -> Any:
+    try:
+        # The string cache would keep pieces of users' text alive.
+        return from_json(frame, cache_strings="keys")
+    except ValueError:
+        return None
