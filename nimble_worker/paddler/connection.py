@@ -1,0 +1,126 @@
+"""Runs an `AgentState` on a websocket: a task that reads, a task that writes, and one per job."""
+
+import asyncio
+import hashlib
+import re
+import traceback
+
+from websockets.asyncio.client import ClientConnection
+
+from nimble_worker.decisions.errors import NimbleError, ScoringError
+from nimble_worker.logs import log
+from nimble_worker.paddler import incoming
+from nimble_worker.paddler.agent_state import AgentState, OpenJob, Release, Score
+from nimble_worker.paddler.changes import Changes
+from nimble_worker.paddler.dialect import Dialect
+from nimble_worker.paddler.model_host import ModelHost
+from nimble_worker.paddler.prompts import job_in
+from nimble_worker.paddler.reply import Reply
+from nimble_worker.paddler.timing import Timing
+
+
+class Connection:
+    def __init__(
+        self,
+        socket: ClientConnection,
+        dialect: Dialect,
+        host: ModelHost,
+        name: str | None,
+        timing: Timing,
+    ) -> None:
+        self._socket = socket
+        self._dialect = dialect
+        self._host = host
+        self._clock = asyncio.get_running_loop().time
+        self._state = AgentState(dialect, host.state, name, timing, self._clock())
+        self._events = Changes()
+        self._work: dict[OpenJob, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        """Return after a drain; raise `ConnectionClosed` or `ProtocolError` on any other end."""
+        tasks = [asyncio.create_task(loop()) for loop in (self._write, self._read, self._follow)]
+        try:
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not self._state.has_left:
+                ended.pop().result()
+        finally:
+            if self._work:
+                # The balancer has already told their clients, with a 502.
+                log.warning("jobs lost with the connection", count=len(self._work))
+            tasks += self._work.values()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def drain(self, give_up_at: float) -> None:
+        self._state.drain(give_up_at)
+        self._events.announce()
+
+    async def _write(self) -> None:
+        while not self._state.has_left:
+            frames = self._state.frames(self._clock())
+            self._obey_commands()
+            for frame in frames:
+                await self._socket.send(frame)
+            # Sending may have yielded, and missed an event: only an empty round may sleep.
+            if not frames:
+                await self._events.wait(until=self._state.next_timer)
+
+    async def _read(self) -> None:
+        while True:
+            frame = await self._socket.recv()
+            message = incoming.read_frame(frame, self._dialect)
+            if message is None:
+                log.warning("ignored a frame that this agent does not know", length=len(frame))
+                continue
+            self._state.receive(message, self._clock())
+            self._obey_commands()
+            self._events.announce()
+            if isinstance(message, incoming.UnreadableState):
+                log.error("ignored the desired state", reason=message.reason)
+            elif isinstance(message, incoming.SetState):
+                if refusal := self._host.state.refusal:
+                    log.error("offering no slots", model=refusal.model_path, reason=refusal.reason)
+                self._host.changes.announce()
+
+    async def _follow(self) -> None:
+        """Turn a change in the model into a status."""
+        while True:
+            await self._host.changes.wait()
+            self._events.announce()
+
+    def _obey_commands(self) -> None:
+        for command in self._state.commands():
+            match command:
+                case Score(job):
+                    self._work[job] = asyncio.create_task(self._answer(job))
+                case Release(job, outcome):
+                    self._work.pop(job).cancel()
+                    log.info(
+                        "job ended",
+                        request_id=_loggable(job.request_id),
+                        outcome=outcome,
+                        seconds=round(self._clock() - job.arrived_at, 4),
+                    )
+
+    async def _answer(self, open_job: OpenJob) -> None:
+        try:
+            job = await asyncio.to_thread(job_in, open_job.prompt)
+            result = await self._host.score(job)
+            reply = Reply(await asyncio.to_thread(result.to_json), result.usage.input_tokens)
+        except NimbleError as error:
+            reply = Reply.of_error(error)
+        except Exception as error:
+            # Where it happened, but not its message, which may quote the job.
+            kind, where = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+            log.error("unexpected failure", kind=kind, traceback=where)
+            reply = Reply.of_error(ScoringError(f"the worker failed unexpectedly ({kind})"))
+        self._state.finish(open_job, reply)
+        self._events.announce()
+
+
+def _loggable(request_id: str) -> str:
+    """A websocket client chooses its own ids, so all but plain, short ones are logged hashed."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", request_id):
+        return request_id
+    return "sha256:" + hashlib.sha256(request_id.encode()).hexdigest()[:16]

@@ -1,0 +1,20 @@
+"""What goes back for a prompt: one JSON document, a result or an error."""
+
+import json
+from dataclasses import dataclass
+
+from nimble_worker.decisions.errors import NimbleError
+
+
+@dataclass(frozen=True)
+class Reply:
+    document: str
+    prompt_tokens: int = 0
+    # "ok", or the error's code.
+    outcome: str = "ok"
+
+    @classmethod
+    def of_error(cls, error: NimbleError) -> "Reply":
+        # Paddler's own error variants are lost, or turned into a 500, on some routes and
+        # releases. A document in the token stream reaches every client intact.
+        return cls(json.dumps(error.to_document(), separators=(",", ":")), outcome=error.code)
