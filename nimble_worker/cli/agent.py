@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -78,8 +79,15 @@ def _name_in_paddler(model: str | None) -> str:
 def _load(settings: "Settings", choice: "ModelChoice", report: Callable[["Progress"], None]) -> "Scorer":
     from nimble_worker.classifier import Classifier
 
-    arguments = settings.for_classifier() | {"model": choice.name, "revision": choice.revision}
+    arguments = settings.for_classifier()
+    arguments["revision"] = choice.revision
     if _name_in_paddler(choice.name) != _name_in_paddler(settings.model):
-        # These describe the configured model, and would not fit another.
-        arguments |= {"layout": None, "adapter": None}
-    return Classifier(**arguments, on_progress=report)
+        # The layout and the adapter describe the configured model, and would not fit another.
+        arguments.update(model=choice.name, layout=None, adapter=None)
+    with ExitStack() as unless_ready:
+        classifier = unless_ready.enter_context(Classifier(**arguments, on_progress=report))
+        # A GPU that is too small should fail now, not under load. A CPU would only lose minutes.
+        if classifier.fingerprint.device.startswith("cuda"):
+            classifier.warm_up()
+        unless_ready.pop_all()
+    return classifier

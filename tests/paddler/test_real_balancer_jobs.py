@@ -32,7 +32,8 @@ def receive_document(socket):
 
 
 def test_the_agent_registers_and_answers_a_job(balancer, start_worker):
-    start_worker(balancer, slots=3)
+    # No heartbeat, which would in the end repair a status that the balancer applied in part.
+    start_worker(balancer, slots=3, heartbeat=600)
     balancer.agent(
         name="tester",
         slots_total=3,
