@@ -7,13 +7,15 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.decisions.text_files import read_text
 from nimble_worker.logs import log
 
 _PREFIX = "NIMBLE_"
+
+GPU_TUNINGS = ("fused-projections", "long-branches", "flash-blocks", "cuda-graphs")
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=1024)]
@@ -34,6 +36,20 @@ class ModelSettings(BaseModel):
     lanes: Annotated[int, Field(ge=1, le=16)] = 1
     gpu_tuning: Text | None = None
     cache_dir: Text | None = None
+
+    @property
+    def tunings(self) -> frozenset[str]:
+        return frozenset(self.gpu_tuning.split(",") if self.gpu_tuning else ())
+
+    @field_validator("gpu_tuning")
+    @classmethod
+    def _known_tunings(cls, names: str | None) -> str | None:
+        if names is None:
+            return None
+        chosen = {name.strip() for name in names.split(",")}
+        if unknown := chosen - set(GPU_TUNINGS):
+            raise ValueError(f"{min(unknown)!r} is not one of {', '.join(GPU_TUNINGS)}")
+        return ",".join(sorted(chosen))
 
 
 class Settings(ModelSettings):
@@ -64,11 +80,19 @@ def load_settings(
     )
 
 
-def describe_fault(error: ValidationError, names: Mapping[str, str]) -> SettingsError:
+def model_settings(**values: object) -> ModelSettings:
+    """A Python caller's arguments, which may be paths."""
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()
+    }
+    return ModelSettings(**_checked(plain, {}))
+
+
+def _describe_fault(error: ValidationError, names: Mapping[str, str]) -> SettingsError:
     """The first fault, under the name by which the user gave that key."""
     fault = error.errors()[0]
     key = str(fault["loc"][0])
-    reason = fault["msg"]
+    reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
         close = _closest(key, Settings.model_fields)
         reason = "unknown setting; " + (f"did you mean {close}?" if close else "see docs/settings.md")
@@ -109,7 +133,7 @@ def _checked(
     try:
         return Settings.model_validate(dict(values), strict=strict).model_dump(exclude_unset=True)
     except ValidationError as error:
-        raise describe_fault(error, names) from None
+        raise _describe_fault(error, names) from None
 
 
 def _closest(key: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

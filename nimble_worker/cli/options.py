@@ -8,6 +8,18 @@ from typing import Annotated, Any
 
 import typer
 
+Text = Annotated[str | None, typer.Argument(help="The text to classify, or - for standard input.")]
+Questions = Annotated[
+    str | None,
+    typer.Option(
+        "--questions", "-q", metavar="SET|FILE", help="triage, moderation, sentiment, or a JSON file."
+    ),
+]
+JobFile = Annotated[
+    str | None, typer.Option("--job", metavar="FILE", help="A whole job as JSON, or - for standard input.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
 
 def _flag(kind: type, metavar: str, text: str, panel: str = "Model") -> Any:
     return Annotated[kind | None, typer.Option(help=text, metavar=metavar, rich_help_panel=panel)]

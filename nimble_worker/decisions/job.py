@@ -9,6 +9,7 @@ from nimble_worker.decisions.strict_json import parse_json, plain_json
 
 MAX_OPTIONS = 255
 MAX_QUESTIONS = 1024
+MAX_JOB_SIZE = 8 * 2**20
 
 Content = str | Mapping[str, Any] | Sequence[Any]
 Kind = Literal["noul", "choice", "score"]
@@ -55,6 +56,9 @@ class Job:
 
 def parse_job(text: str | bytes) -> Job:
     """The job in a JSON text. Raises InvalidJobError, naming the field at fault."""
+    if len(text) > MAX_JOB_SIZE:
+        unit = "bytes" if isinstance(text, bytes) else "characters"
+        raise InvalidJobError((), f"is {len(text)} {unit} long; the limit is {MAX_JOB_SIZE}")
     return _job(parse_json(text))
 
 

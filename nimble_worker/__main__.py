@@ -1,0 +1,3 @@
+from nimble_worker.cli.main import main
+
+main()

@@ -1,0 +1,192 @@
+"""The library's public face: a model, loaded once, that answers jobs."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from nimble_worker.decisions.answers import answer_job
+from nimble_worker.decisions.errors import UnavailableError
+from nimble_worker.decisions.job import Content, Job, job_from
+from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.decisions.result import Fingerprint, Result, Usage
+from nimble_worker.decisions.scorer import Progress
+from nimble_worker.engine.devices import Device, choose_device
+from nimble_worker.engine.lanes import Engine, Graph, check_tunings
+from nimble_worker.engine.runtime import RUNTIME_VERSION
+from nimble_worker.engine.session import Interrupt
+from nimble_worker.logs import log
+from nimble_worker.models.built import LoadableModel
+from nimble_worker.models.cards import find_card
+from nimble_worker.models.files import ignore_progress
+from nimble_worker.models.resolve import device_wanted, open_model
+from nimble_worker.settings import ModelSettings, model_settings
+
+PathLike = str | os.PathLike[str]
+
+# The name that TypeSafe's clients send unless told otherwise: it asks for no model in particular.
+_ANY_MODEL = "jev-latest"
+_DIGEST_CHARACTERS = 16
+
+
+class _Ticket(Future[Result]):
+    """Cancelling it also stops a job that is running; that job then fails with UnavailableError."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.interrupt = Interrupt()
+
+    def cancel(self) -> bool:
+        self.interrupt.set()
+        return super().cancel()
+
+
+class Classifier:
+    """Answers typed questions about a text. Safe to share between threads.
+
+        with Classifier() as classifier:
+            result = classifier.classify("I was charged twice.", "triage")
+
+    The first use of a model downloads and builds it. Each argument is the command's flag of that
+    name; see docs/settings.md. Every error raised is a NimbleError.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | None = None,
+        *,
+        revision: str | None = None,
+        layout: Literal["nimble", "labels"] | None = None,
+        adapter: PathLike | None = None,
+        device: Literal["auto", "cpu", "cuda"] = "auto",
+        precision: Literal["auto", "fp32", "fp16", "int8"] = "auto",
+        threads: int | None = None,
+        lanes: int = 1,
+        gpu_tuning: str | None = None,
+        cache_dir: PathLike | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> None:
+        settings = model_settings(
+            model=model, revision=revision, layout=layout, adapter=adapter, device=device, precision=precision,
+            threads=threads, lanes=lanes, gpu_tuning=gpu_tuning, cache_dir=cache_dir,
+        )  # fmt: skip
+        found = choose_device(device_wanted(settings))
+        check_tunings(settings.tunings, found, lanes)
+        _suggest_nimble(settings, found)
+        self._model = loaded = open_model(settings, found.kind, on_progress or ignore_progress)
+        graph = Graph(loaded.graph_path, loaded.kind, loaded.layout.max_prompt_tokens, loaded.layout.openings)
+        self._engine = Engine(graph, found, threads=threads, lanes=lanes, tunings=settings.tunings)
+        self._fingerprint = _fingerprint(loaded, found, settings)
+        # For each lane, one job runs while the next is tokenized and the last is written up.
+        self._workers = ThreadPoolExecutor(2 * lanes + 1, "nimble-job")
+        self._closing = threading.Lock()
+        self._closed = False
+
+    @property
+    def name(self) -> str:
+        return self._model.name
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self._fingerprint
+
+    @property
+    def lanes(self) -> int:
+        """How many jobs run on the device at once."""
+        return self._engine.lanes
+
+    def classify(
+        self, state: Content, questions: Mapping[str, Any] | PathLike, *, logits: bool = False
+    ) -> Result:
+        """`questions` maps ids to questions, or names a built-in set or a file that does."""
+        if isinstance(questions, str | os.PathLike):
+            named = load_questions(questions if isinstance(questions, str) else Path(questions))
+            questions = {question.id: question.to_document() for question in named}
+        ticket = self.submit({"state": state, "questions": questions, "logits": logits})
+        try:
+            return ticket.result()
+        finally:
+            ticket.cancel()  # stops the run if the wait was interrupted
+
+    def submit(self, job: Job | Mapping[str, Any], *, max_prompt_tokens: int | None = None) -> Future[Result]:
+        """Queue a job without blocking. Cancelling the future drops the job, or stops its run."""
+        ticket = _Ticket()
+        try:
+            checked = job if isinstance(job, Job) else job_from(job)
+            with self._closing:
+                if self._closed:
+                    raise UnavailableError("this classifier has been closed")
+                self._workers.submit(self._settle, ticket, checked, max_prompt_tokens)
+        except Exception as error:
+            ticket.set_exception(error)
+        return ticket
+
+    def warm_up(self) -> None:
+        """Run the largest shape, so that a device too small for it fails now and not under load."""
+        self._engine.try_largest()
+
+    def close(self) -> None:
+        """Finish the jobs already submitted, then free the model."""
+        with self._closing:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._workers.shutdown()
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _settle(self, ticket: _Ticket, job: Job, max_prompt_tokens: int | None) -> None:
+        layout = self._model.layout
+        try:
+            ticket.interrupt.check()
+            plan = layout.plan(job, max_prompt_tokens)
+            with self._engine.lane() as lane:
+                if not ticket.set_running_or_notify_cancel():
+                    return
+                readings = lane.run(plan, ticket.interrupt)
+            result = Result(
+                model=self.name,
+                answers=answer_job(job, layout.option_logits(job, readings), self._model.calibration),
+                usage=Usage(input_tokens=plan.token_count),
+                fingerprint=self._fingerprint,
+                warnings=(*plan.warnings, *self._other_model(job)),
+            )
+        except Exception as error:
+            if ticket.running() or ticket.set_running_or_notify_cancel():
+                ticket.set_exception(error)
+        else:
+            ticket.set_result(result)
+
+    def _other_model(self, job: Job) -> list[str]:
+        card = find_card(job.model or "")
+        if (card.name if card else job.model) in (None, _ANY_MODEL, self.name):
+            return []
+        return [f"model: the job names another model than {self.name}, which answered it"]
+
+
+def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings) -> Fingerprint:
+    return Fingerprint(
+        weights=model.weights_digest[:_DIGEST_CHARACTERS],
+        tokenizer=model.tokenizer_digest[:_DIGEST_CHARACTERS],
+        layout=model.layout.version,
+        calibration=model.calibration.digest[:_DIGEST_CHARACTERS],
+        precision=model.precision,
+        graph="+".join([model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings)]),
+        runtime=RUNTIME_VERSION,
+        device=f"{device.kind}: {device.model}",
+    )
+
+
+def _suggest_nimble(settings: ModelSettings, device: Device) -> None:
+    gigabytes = device.memory_bytes / 1e9
+    if settings.model is None and gigabytes >= 15:
+        flags = "--model nimble" if gigabytes >= 23 else "--model nimble --precision int8"
+        log.info(
+            "this GPU could hold Nimble, a far stronger model than the default", gpu=device.model, use=flags
+        )

@@ -1,0 +1,44 @@
+"""The entry point: the subcommands, and how an error becomes a message and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from nimble_worker.cli.agent import agent
+from nimble_worker.cli.classify import classify
+from nimble_worker.cli.prompt import prompt
+from nimble_worker.cli.pull import pull
+from nimble_worker.decisions.errors import InvalidJobError, ModelNotFoundError, NimbleError, SettingsError
+
+INVALID_INPUT, FAILURE = 2, 1
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (classify, agent, pull, prompt):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("nimble-worker"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Typed decisions with calibrated probabilities, from one forward pass on ONNX Runtime."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="nimble-worker")
+    except NimbleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        is_input = isinstance(error, InvalidJobError | SettingsError | ModelNotFoundError)
+        sys.exit(INVALID_INPUT if is_input else FAILURE)

@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nimble_worker.cli.options import AsJson, JobFile, Questions, Text, with_settings
+
+if TYPE_CHECKING:
+    from nimble_worker.settings import Settings
+
+
+@with_settings
+def prompt(
+    settings: "Settings",
+    text: Text = None,
+    question_set: Questions = None,
+    job_file: JobFile = None,
+    tokenizer: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A tokenizer.json to use instead of the model's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what the model would read for each question. Needs no weights."""
+    from nimble_worker.cli.inputs import read_job
+    from nimble_worker.cli.terminal import printable
+    from nimble_worker.models.resolve import open_layout
+
+    job = read_job(text, question_set, job_file)
+    rows = open_layout(settings, tokenizer).prompts(job)
+    if as_json:
+        print(json.dumps({"prompts": [row for row, _ in rows], "token_ids": [ids for _, ids in rows]}))
+        return
+    for question, (row, ids) in zip(job.questions, rows, strict=True):
+        print(f"--- {printable(question.id)} ({len(ids)} tokens)")
+        print(*map(printable, row.split("\n")), sep="\n")

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nimble_worker.cli.options import with_settings
+from nimble_worker.decisions.errors import SettingsError
+
+if TYPE_CHECKING:
+    from nimble_worker.settings import Settings
+
+
+@with_settings
+def pull(
+    settings: "Settings",
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a folder that can be carried to another machine."),
+    ] = None,
+) -> None:
+    """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
+    from nimble_worker.cli.progress import loading_progress
+    from nimble_worker.engine.devices import choose_device
+    from nimble_worker.models.recipe import recipe_for
+    from nimble_worker.models.resolve import finished_folder, target_for
+    from nimble_worker.models.store import cached_build, export_build
+
+    if finished_folder(settings):
+        raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
+    device = choose_device("auto").kind if settings.device == "auto" else settings.device
+    with loading_progress() as on_progress:
+        recipe = recipe_for(settings, on_progress, refresh=True)
+        target = target_for(recipe, settings, device)
+        if output:
+            export_build(recipe, target, output, on_progress)
+        else:
+            output, _ = cached_build(recipe, target, settings.cache_dir, on_progress)
+    print(output)

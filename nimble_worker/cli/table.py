@@ -1,0 +1,61 @@
+"""A result as a table with probability bars."""
+
+import json
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nimble_worker.cli.terminal import printable
+from nimble_worker.decisions.result import Answer, ChoiceAnswer, NoulAnswer, Result
+
+_BAR_WIDTH = 20
+_MOST_OPTIONS_SHOWN = 8
+
+
+def print_result(result: Result) -> None:
+    console = Console(highlight=False)
+    full, empty = ("█", "░") if console.encoding.startswith("utf") else ("#", ".")
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("question", "answer", "option"):
+        table.add_column(heading, overflow="fold")
+    table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
+    for question, answer in result.answers.items():
+        verdict, options = _read(answer)
+        shown, likeliest = _likeliest(options), max(share for _, share in options)
+        lead = [Text(printable(question), "bold"), Text(printable(verdict), "bold green")]
+        for label, share in shown:
+            filled = round(share * _BAR_WIDTH)
+            bar = Text.assemble(
+                (full * filled, "green" if share == likeliest else ""),
+                (empty * (_BAR_WIDTH - filled), "dim"),
+                f" {share:6.1%}",
+            )
+            table.add_row(*lead, Text(printable(label)), bar)
+            lead = [Text(), Text()]
+        if len(shown) < len(options):
+            table.add_row("", "", Text(f"and {len(options) - len(shown)} more", "dim"))
+    console.print(table)
+    footer = f"{result.model}, {result.usage.input_tokens} tokens, fingerprint {result.fingerprint.id}"
+    console.print(Text(printable(footer), "dim"))
+    for warning in result.warnings:
+        console.print(Text(printable(f"warning: {warning}"), "yellow"))
+
+
+def _read(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
+    if isinstance(answer, NoulAnswer):
+        return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul)]
+    if isinstance(answer, ChoiceAnswer):
+        return answer.choice, list(answer.probabilities.items())
+    levels = [level if isinstance(level, str) else json.dumps(level) for level in answer.legend.values()]
+    options = [
+        (f"{key} {level}", share)
+        for level, (key, share) in zip(levels, answer.probabilities.items(), strict=True)
+    ]
+    return f"{answer.score:.2f} of {len(levels) - 1}", options
+
+
+def _likeliest(options: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """In the job's order."""
+    ranked = sorted(range(len(options)), key=lambda index: -options[index][1])
+    return [options[index] for index in sorted(ranked[:_MOST_OPTIONS_SHOWN])]

@@ -1,0 +1,106 @@
+"""Runs a decoder's trees. Each starts from its opening's state, which was computed at load."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nimble_worker.engine.packing import Arrays, blocks_for, pack_masked, pack_paged
+from nimble_worker.engine.schedule import Limits, Run, advance, schedule
+from nimble_worker.engine.session import Interrupt, Session, Tensor
+from nimble_worker.graphs.builder import CACHE_PREFIX, NEXT_SUFFIX, STATE_PREFIX
+from nimble_worker.layouts.plan import Reading, Tokens, Tree
+
+State = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Opening:
+    state: State
+    blocks: range
+
+
+class DecoderLane:
+    def __init__(
+        self,
+        session: Session,
+        openings: Sequence[Tokens],
+        max_tokens: int,
+        limits: Limits,
+        *,
+        paged: bool,
+        replays: bool = False,
+    ) -> None:
+        self._session, self._limits, self._max_tokens = session, limits, max_tokens
+        self._paged, self._replays = paged, replays
+        stored = dict.fromkeys(opening[: limits.whole_blocks(len(opening))] for opening in ((), *openings))
+        starts = [*accumulate((len(tokens) // limits.block for tokens in stored), initial=0)]
+        self._first_free = starts[-1]
+        longest = max_tokens + limits.branch_multiple + limits.branch_tokens
+        blocks = self._first_free + blocks_for(longest, limits) + limits.branches
+        self._caches = session.zeros(CACHE_PREFIX, blocks=blocks, block_size=limits.block)
+        self._updated = {name + NEXT_SUFFIX: cache for name, cache in self._caches.items()}
+        self._openings = {
+            tokens: self._open(tokens, range(*span))
+            for tokens, span in zip(stored, pairwise(starts), strict=True)
+        }
+
+    def run(self, tree: Tree, interrupt: Interrupt) -> Reading:
+        start = tree.prefix[: self._limits.whole_blocks(tree.opening)]
+        opening, runs = self._openings[start], schedule(tree, self._limits)
+        if self._replays and len(runs) == 1:
+            feed, held = self._feed(runs[0], opening.blocks), {**opening.state, **self._caches}
+            logits = self._session.replay(start, feed, interrupt, held, self._updated, len(tree.branches))
+        else:
+            state, read = opening.state, []
+            for run in runs:
+                logits, state = self._step(run, state, opening.blocks, interrupt)
+                read += [] if run.advances else [logits]
+            logits = np.concatenate(read)
+        if self._paged and not np.isfinite(logits).all():
+            # The blocks outlive the job, and a NaN in one survives being multiplied by a mask's zero.
+            self._clear_caches()
+        reading: Reading = logits.tolist()
+        return reading
+
+    def try_largest(self) -> None:
+        """The runs that need the most memory, after a past of zeros that costs nothing to compute."""
+        limits = self._limits
+        branch = (0,) * (limits.branch_tokens // limits.branches)
+        fork = limits.whole_blocks(self._max_tokens - len(branch))
+        past = limits.whole_blocks(max(0, fork - limits.prefix_tokens))
+        branches = min(limits.branches, max(1, limits.visible_tokens // max(1, fork)))
+        run = Run(past, (0,) * max(1, fork - past), (branch,) * (branches if fork else 1))
+        self._step(run, self._session.zeros(STATE_PREFIX, past=past), range(0), Interrupt())
+
+    def _open(self, tokens: Tokens, blocks: range) -> _Opening:
+        state: State = self._session.zeros(STATE_PREFIX, past=0)
+        for run in advance(tokens, 0, self._limits):
+            _, state = self._step(run, state, blocks, Interrupt())
+        return _Opening(state, blocks)
+
+    def _clear_caches(self) -> None:
+        """In place, as recordings hold their addresses. The openings' blocks are then filled again."""
+        for cache in self._caches.values():
+            cache.update_inplace(np.zeros(cache.shape(), np.float16))
+        for tokens, opening in self._openings.items():
+            self._open(tokens, opening.blocks)
+
+    def _step(
+        self, run: Run, state: State, blocks: range, interrupt: Interrupt
+    ) -> tuple[NDArray[np.float32], State]:
+        logits, kept = self._session.run(
+            self._feed(run, blocks),
+            interrupt,
+            held={**state, **self._caches},
+            in_place=self._updated,
+            keep=[name + NEXT_SUFFIX for name in state] if run.advances else (),
+        )
+        return logits, dict(zip(state, kept, strict=True)) if run.advances else state
+
+    def _feed(self, run: Run, opening_blocks: range) -> Arrays:
+        if self._paged:
+            return pack_paged(run, self._limits, opening_blocks, self._first_free)
+        return pack_masked(run, self._limits)

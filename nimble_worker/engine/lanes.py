@@ -1,0 +1,128 @@
+"""A model on a device: lanes that share its weights, each running one job at a time."""
+
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.engine.cpu import usable_cores
+from nimble_worker.engine.decoder_lane import DecoderLane
+from nimble_worker.engine.devices import Device
+from nimble_worker.engine.encoder_decoder_lane import EncoderDecoderLane
+from nimble_worker.engine.rows_lane import RowsLane
+from nimble_worker.engine.runtime import Runtime
+from nimble_worker.engine.schedule import Limits
+from nimble_worker.engine.session import Interrupt
+from nimble_worker.layouts.plan import Plan, Reading, Tokens, Tree
+
+
+@dataclass(frozen=True)
+class Graph:
+    path: Path
+    kind: Literal["decoder", "encoder-decoder", "rows"]
+    max_tokens: int
+    openings: Sequence[Tokens] = ()
+
+
+class _Runner(Protocol):
+    def run(self, tree: Tree, interrupt: Interrupt) -> Reading: ...
+
+    def try_largest(self) -> None: ...
+
+
+class Lane:
+    """It has a thread of its own, as ONNX Runtime keeps CUDA handles and recordings by thread."""
+
+    def __init__(self, start: Callable[[], _Runner]) -> None:
+        self._thread = ThreadPoolExecutor(1, "nimble-lane")
+        self._runner = self._thread.submit(start).result()
+
+    def run(self, plan: Plan, interrupt: Interrupt) -> list[Reading]:
+        return self._thread.submit(
+            lambda: [self._runner.run(tree, interrupt) for tree in plan.trees]
+        ).result()
+
+    def try_largest(self) -> None:
+        self._thread.submit(self._runner.try_largest).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        del self._runner
+
+
+class Engine:
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        *,
+        threads: int | None = None,
+        lanes: int = 1,
+        tunings: frozenset[str] = frozenset(),
+    ) -> None:
+        check_tunings(tunings, device, lanes)
+        replays = "cuda-graphs" in tunings and graph.kind == "decoder"
+        self.lanes, self.threads = lanes, threads or usable_cores()
+        runtime = Runtime(graph.path, device, self.threads, foreign=graph.kind == "rows", replays=replays)
+
+        def start() -> _Runner:
+            if graph.kind == "rows":
+                return RowsLane(runtime.session(), graph.max_tokens)
+            if graph.kind == "encoder-decoder":
+                return EncoderDecoderLane(runtime.session(), graph.max_tokens)
+            limits, paged = limits_for(device, tunings), device.kind == "cuda"
+            return DecoderLane(
+                runtime.session(), graph.openings, graph.max_tokens, limits, paged=paged, replays=replays
+            )
+
+        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
+        for _ in range(lanes):
+            self._idle.put(Lane(start))
+
+    @contextmanager
+    def lane(self) -> Iterator[Lane]:
+        """Waits for an idle lane."""
+        lane = self._idle.get()
+        try:
+            yield lane
+        finally:
+            self._idle.put(lane)
+
+    def run(self, plan: Plan) -> list[Reading]:
+        with self.lane() as lane:
+            return lane.run(plan, Interrupt())
+
+    def try_largest(self) -> None:
+        """Fails now if the device cannot hold the largest job. Each lane keeps the memory it took."""
+        with ExitStack() as held:
+            for _ in range(self.lanes):
+                held.enter_context(self.lane()).try_largest()
+
+    def close(self) -> None:
+        for _ in range(self.lanes):
+            self._idle.get().close()
+
+
+def check_tunings(tunings: frozenset[str], device: Device, lanes: int) -> None:
+    if tunings and device.kind != "cuda":
+        raise SettingsError("gpu_tuning: it applies to CUDA only, and the device is the CPU")
+    if "cuda-graphs" in tunings and lanes > 1:
+        raise SettingsError(
+            "gpu_tuning: cuda-graphs needs one lane, as another's work would break a recording"
+        )
+
+
+def limits_for(device: Device, tunings: frozenset[str]) -> Limits:
+    if device.kind == "cpu":
+        return Limits(block=1, prefix_tokens=2048)
+    return Limits(
+        # PagedAttention takes its flash kernel only with blocks of 256.
+        block=256 if "flash-blocks" in tunings else 16,
+        prefix_tokens=8192,
+        # GatedDeltaNet's fast kernel needs a mean of 32 tokens; recordings need few distinct shapes.
+        branch_multiple=32 if tunings & {"long-branches", "cuda-graphs"} else 1,
+    )

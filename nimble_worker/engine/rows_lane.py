@@ -1,0 +1,32 @@
+"""Runs a tree on a graph of Ollaya's contract, which takes whole rows and shares nothing."""
+
+import numpy as np
+
+from nimble_worker.engine.session import Interrupt, Session
+from nimble_worker.layouts.plan import Reading, Tree
+
+_ROW_MULTIPLE = 64
+_TOKENS_PER_RUN = 2048
+
+
+class RowsLane:
+    def __init__(self, session: Session, max_tokens: int) -> None:
+        self._session, self._max_tokens = session, max_tokens
+
+    def run(self, tree: Tree, interrupt: Interrupt) -> Reading:
+        rows = [tree.prefix + branch for branch in tree.branches]
+        longest = max(map(len, rows))
+        width = longest + -longest % _ROW_MULTIPLE
+        per_run, reading = max(1, _TOKENS_PER_RUN // width), []
+        for start in range(0, len(rows), per_run):
+            group = rows[start : start + per_run]
+            feed = {
+                # Any id will do as padding: attention is causal, and the last real token is read.
+                "input_ids": np.array([row + (0,) * (width - len(row)) for row in group], np.int64),
+                "last_pos": np.array([len(row) - 1 for row in group], np.int64),
+            }
+            reading += self._session.run(feed, interrupt, output="cand_logits")[0].tolist()
+        return reading
+
+    def try_largest(self) -> None:
+        self.run(Tree((0,) * (self._max_tokens - 1), ((0,),)), Interrupt())

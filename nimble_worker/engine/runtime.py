@@ -1,0 +1,139 @@
+"""The seam around ONNX Runtime: one copy of a graph's weights, and a session for each lane."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from nimble_worker.decisions.errors import DeviceError, ModelError, NimbleError
+from nimble_worker.engine.devices import CUDA_PROVIDER, Device
+from nimble_worker.engine.session import Session, Tensor
+
+RUNTIME_VERSION = f"onnxruntime {ort.__version__}"
+
+_ONLY_FATAL_LOGS = 4  # its errors are raised as well, and reported by us
+
+
+class Runtime:
+    """`foreign` marks a graph that we did not build, and which ONNX Runtime should optimise."""
+
+    def __init__(
+        self,
+        graph_path: Path,
+        device: Device,
+        threads: int,
+        *,
+        foreign: bool = False,
+        replays: bool = False,
+        graph: onnx.ModelProto | None = None,
+    ) -> None:
+        self.device, self._threads, self._foreign, self._replays = device, threads, foreign, replays
+        self._memory = "cuda" if device.provider == CUDA_PROVIDER else "cpu"
+        self._weights: dict[str, Tensor] = {}
+        self._shared: ort.InferenceSession | None = None
+        self._session_per_lane = device.kind == "cuda" and not foreign
+        with _loading(graph_path):
+            graph = graph or onnx.load(graph_path, load_external_data=False)
+            self._data_folder = _follow_links(graph, graph_path.parent)
+            if self._session_per_lane:
+                self._upload_weights(graph)
+        self._graph, self._graph_path = graph.SerializeToString(), graph_path
+
+    def session(self) -> Session:
+        """On CUDA each lane has its own, and so its own stream. Elsewhere one serves them all."""
+        with _loading(self._graph_path):
+            inference = self._shared or self._open()
+        if not self._session_per_lane:
+            self._shared = inference
+        return Session(inference, self._memory, self._weights, replays=self._replays)
+
+    def _open(self) -> ort.InferenceSession:
+        provider: Any = self.device.provider
+        if provider == CUDA_PROVIDER:
+            provider = (provider, {"use_tf32": 0, "enable_cuda_graph": int(self._replays)})
+        inference = ort.InferenceSession(
+            self._graph, self._options(), providers=[provider], enable_fallback=False
+        )
+        if inference.get_providers()[0] != self.device.provider:
+            raise DeviceError(
+                "ONNX Runtime could not start CUDA: check that the driver supports its CUDA release "
+                f"({getattr(ort, 'cuda_version', 'unknown')}), and install the `cuda` extra"
+            )
+        return inference
+
+    def _options(self) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL_LOGS
+        options.intra_op_num_threads = self._threads if self._memory == "cpu" else 1
+        # It would keep a memory plan for every shape it has seen, and each job has its own.
+        options.enable_mem_pattern = False
+        entries = {
+            "session.model_external_initializers_file_folder_path": str(self._data_folder),
+            # Threads spin between a run's operators, and sleep as soon as the run ends.
+            "session.force_spinning_stop": "1",
+        }
+        if self._foreign:
+            # Folding its casts would widen every 16-bit weight, and double the memory.
+            entries["optimization.constant_folding_max_output_size_in_bytes"] = str(2**20)
+            # On CUDA, Ollaya's graphs fail in Reshape when buffers are reused.
+            options.enable_mem_reuse = self._memory == "cpu"
+        elif self._memory == "cpu":
+            # Our graphs are fused already; the optimiser would only widen their 16-bit weights.
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        return options
+
+    def _upload_weights(self, model: onnx.ModelProto) -> None:
+        """Turns the stored weights into inputs, which any number of sessions can then share."""
+        graph, inline = model.graph, []
+        for tensor in graph.initializer:
+            if not tensor.external_data:
+                inline.append(tensor)
+                continue
+            self._weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(self._read(tensor), self._memory, 0)
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        del graph.initializer[:]
+        graph.initializer.extend(inline)
+
+    def _read(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        path, shape = self._data_folder / place["location"], tuple(tensor.dims)
+        return np.fromfile(path, dtype, int(np.prod(shape)), offset=int(place["offset"])).reshape(shape)
+
+
+def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:
+    """ONNX Runtime refuses data that a link takes out of the model's folder, as a blob store's do.
+
+    So each location becomes the real path, under the folder that holds them all, which is returned.
+    """
+    locations: Sequence[onnx.StringStringEntryProto] = [
+        entry
+        for tensor in model.graph.initializer
+        for entry in tensor.external_data
+        if entry.key == "location"
+    ]
+    real: Mapping[str, Path] = {
+        name: (folder / name).resolve() for name in {entry.value for entry in locations}
+    }
+    common = Path(os.path.commonpath([path.parent for path in real.values()] or [folder]))
+    for entry in locations:
+        entry.value = real[entry.value].relative_to(common).as_posix()
+    return common
+
+
+@contextmanager
+def _loading(graph_path: Path) -> Iterator[None]:
+    try:
+        yield
+    except NimbleError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise ModelError(f"ONNX Runtime could not load {graph_path}: {error}") from error

@@ -1,0 +1,81 @@
+"""What a layout hands to the engine, and what it needs from a tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from nimble_worker.decisions.errors import Location, PromptTooLongError
+from nimble_worker.decisions.job import Job
+
+Tokens = tuple[int, ...]
+
+Reading = Sequence[Sequence[float]]
+"""What the engine read from one tree: a row per branch.
+
+A decoder's row holds the logits of the option codes at the branch's last token.
+An encoder-decoder's row holds the log-probability of each of the branch's tokens.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """A prefix that is computed once, and the branches that continue it.
+
+    The first `opening` tokens of the prefix are the template's own, the same in every job.
+    """
+
+    prefix: Tokens
+    branches: tuple[Tokens, ...]
+    opening: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    trees: tuple[Tree, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(tree.prefix) + sum(map(len, tree.branches)) for tree in self.trees)
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> Tokens:
+        """Users' text: nothing in it becomes a control token, and nothing is added or cut."""
+
+    def encode_template(self, text: str) -> Tokens:
+        """A layout's own text, with its control tokens recognised."""
+
+    @property
+    def unknown_id(self) -> int | None: ...
+
+
+class Layout(Protocol):
+    @property
+    def version(self) -> str:
+        """Changes whenever the same job would give other tokens."""
+
+    @property
+    def max_prompt_tokens(self) -> int: ...
+
+    @property
+    def openings(self) -> tuple[Tokens, ...]:
+        """Every opening that a tree may have."""
+
+    def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan: ...
+
+    def option_logits(self, job: Job, readings: Sequence[Reading]) -> list[list[float]]:
+        """A row per question, and in it a logit per option."""
+
+    def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
+        """Each question's prompt, as text and as tokens."""
+
+
+def check_length(length: int, model_limit: int, caller_limit: int | None, location: Location) -> None:
+    limit = model_limit if caller_limit is None else min(model_limit, caller_limit)
+    if length > limit:
+        raise PromptTooLongError(
+            location,
+            f"the prompt is {length} tokens long and the limit is {limit}; nothing is ever cut, "
+            "so shorten the state or the questions",
+        )
