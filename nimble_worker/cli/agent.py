@@ -62,8 +62,14 @@ async def _run_until_signalled(worker: "Agent") -> bool:
     import asyncio
 
     loop = asyncio.get_running_loop()
+
+    def stop(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(worker.stop)
+
+    # Windows has no `loop.add_signal_handler`.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(worker.stop))
+        signal.signal(number, stop)
     return await worker.run()
 
 

@@ -159,6 +159,24 @@ def test_a_download_that_is_no_longer_wanted_is_abandoned(listener, start_worker
     assert [scorer.name for scorer in worker.scorers] == ["/small"]
 
 
+def test_stopping_does_not_wait_for_a_load_that_is_stuck(listener, start_worker):
+    loading, unstuck = threading.Event(), threading.Event()
+
+    def stuck(report):
+        loading.set()
+        unstuck.wait(2 * PATIENCE)
+
+    worker = start_worker(listener, before_load={"configured": stuck})
+    peer = listener.greet()
+    assert loading.wait(PATIENCE)
+
+    worker.stop()
+
+    peer.until(lambda: peer.deregistered)
+    assert worker.ended.result(PATIENCE) is False
+    unstuck.set()
+
+
 def test_a_lost_connection_drops_its_queued_jobs_and_the_next_has_a_new_id(listener, start_worker):
     worker = start_worker(listener)
     first = listener.greet("3.0.0").until_serving()
