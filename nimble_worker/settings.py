@@ -61,6 +61,13 @@ class Settings(ModelSettings):
     slots: Count | None = None
     name: Text | None = None
     job_deadline_seconds: Annotated[float, Field(gt=0)] = 300.0
+    questions: Text | None = None
+    addr: Text = "127.0.0.1:8070"
+    api_key: Text | None = Field(default=None, repr=False)
+    api_key_file: Text | None = None
+    allow_unauthenticated: bool = False
+    cors_origins: Text | None = None
+    max_queue: Annotated[int, Field(ge=0, le=65536)] = 128
 
     def for_classifier(self) -> dict[str, Any]:
         return self.model_dump(include=set(ModelSettings.model_fields))

@@ -1,0 +1,1 @@
+"""The HTTP API and its playground, in front of any backend."""
