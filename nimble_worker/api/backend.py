@@ -15,7 +15,10 @@ class Backend(Protocol):
 
     @property
     def capacity(self) -> int:
-        """How many jobs can run at once. The routes admit this many, and `max_queue` more."""
+        """How many calls of `answer` keep it busy. Further jobs wait in the API's own queue."""
+
+    async def start(self) -> None:
+        """Called once, while the server already listens. An error stops the server."""
 
     async def answer(self, job: Job, *, fingerprint: str | None = None) -> Result:
         """Cancelled when the client has gone; the job must then be dropped or stopped.

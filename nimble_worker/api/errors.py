@@ -1,13 +1,16 @@
 """The errors that only HTTP has, and the one place where any error becomes a status and a body."""
 
+import json
 from typing import Any
+
+from starlette.responses import Response
 
 from nimble_worker.decisions.errors import InvalidJobError, NimbleError
 
 _LONGEST_KEY = 128
-_STATUSES = {
+STATUSES = {
     "invalid_json": 400,
-    "invalid_body": 400,
+    "invalid_request": 400,
     "unauthorized": 401,
     "forbidden": 403,
     "not_found": 404,
@@ -18,6 +21,11 @@ _STATUSES = {
     "unsupported_media_type": 415,
     "invalid_job": 422,
     "prompt_too_long": 422,
+    "job_quarantined": 422,
+    "internal_error": 500,
+    "scoring_failed": 500,
+    "overloaded": 503,
+    "unavailable": 503,
     "deadline_exceeded": 504,
 }
 
@@ -32,14 +40,23 @@ class RequestError(NimbleError):
 
 def status_of(error: NimbleError) -> int:
     """Clients send a request again after any 5xx, so a fault of the request never gets one."""
-    if error.code in _STATUSES:
-        return _STATUSES[error.code]
+    if error.code in STATUSES:
+        return STATUSES[error.code]
     if isinstance(error, InvalidJobError):
         return 422
     return 503 if error.retryable else 500
 
 
-def document_of(error: NimbleError) -> dict[str, Any]:
+def error_response(error: NimbleError) -> Response:
+    status, headers = status_of(error), {}
+    if status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if error.retryable:
+        headers["retry-after"] = "1"
+    return Response(json.dumps(_document_of(error)), status, headers, "application/json")
+
+
+def _document_of(error: NimbleError) -> dict[str, Any]:
     """The project's own error document, which TypeSafe's and OpenAI's clients both read.
 
     A 422 also has the `detail` list that TypeSafe's own has.

@@ -6,15 +6,17 @@ from typing import Annotated
 import typer
 
 from nimble_worker.cli.agent import agent
+from nimble_worker.cli.bench import bench
 from nimble_worker.cli.classify import classify
 from nimble_worker.cli.prompt import prompt
 from nimble_worker.cli.pull import pull
+from nimble_worker.cli.serve import serve
 from nimble_worker.decisions.errors import InvalidJobError, ModelNotFoundError, NimbleError, SettingsError
 
 INVALID_INPUT, FAILURE = 2, 1
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (classify, agent, pull, prompt):
+for command in (classify, serve, agent, pull, prompt, bench):
     app.command()(command)
 
 

@@ -20,7 +20,7 @@ from nimble_worker.decisions.schema_values import (
 
 _Fill = Callable[[Mapping[str, Answer]], Any]
 
-_NO_VALUE = "none of these"
+_NO_VALUE = "not mentioned"
 _SIDES = (Option("false", None), Option("true", None))
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 

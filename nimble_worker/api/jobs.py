@@ -1,0 +1,88 @@
+"""One job's way through the server: admit, read, decode, wait, answer, encode."""
+
+import asyncio
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from nimble_worker.api.admission import Admission
+from nimble_worker.api.backend import Backend
+from nimble_worker.api.bodies import Body, read_body
+from nimble_worker.api.errors import RequestError
+from nimble_worker.api.metrics import Metrics
+from nimble_worker.decisions.errors import DeadlineError
+from nimble_worker.decisions.job import Job, parse_job
+from nimble_worker.decisions.result import Result
+
+FINGERPRINT_HEADER = "X-Nimble-Fingerprint"
+FINGERPRINT_PATTERN = "^[0-9a-f]{16}$"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A job, and how to write its result in the dialect that it came in."""
+
+    job: Job
+    encode: Callable[[Result], Response]
+
+
+Decode = Callable[[bytes], Call]
+
+
+def system_one_call(body: bytes) -> Call:
+    return Call(parse_job(body), lambda result: Response(result.to_json(), media_type="application/json"))
+
+
+class Jobs:
+    def __init__(self, backend: Backend, *, max_queue: int, deadline_seconds: float) -> None:
+        self._backend, self._deadline_seconds = backend, deadline_seconds
+        self._admission = Admission(lambda: backend.capacity, max_queue)
+        self.metrics = Metrics(self._admission)
+
+    async def respond(self, request: Request, decode: Decode) -> Response:
+        with self.metrics.job(), self._admission.place():
+            pinned = _pinned(request)
+            body = await read_body(request)
+            return await _while_connected(request, self._answer(body, decode, pinned))
+
+    async def _answer(self, body: Body, decode: Decode, pinned: str | None) -> Response:
+        call = await asyncio.to_thread(lambda: decode(body.decompressed()))
+        try:
+            async with asyncio.timeout(self._deadline_seconds), self._admission.turn():
+                result = await self._backend.answer(call.job, fingerprint=pinned)
+        except TimeoutError:
+            raise DeadlineError(
+                f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
+            ) from None
+        response = await asyncio.to_thread(call.encode, result)
+        response.headers[FINGERPRINT_HEADER] = result.fingerprint.id
+        self.metrics.input_tokens.inc(result.usage.input_tokens)
+        return response
+
+
+def _pinned(request: Request) -> str | None:
+    pinned = request.headers.get(FINGERPRINT_HEADER)
+    if pinned is not None and not re.fullmatch(FINGERPRINT_PATTERN, pinned):
+        raise RequestError(
+            "invalid_request", f"{FINGERPRINT_HEADER} must be a fingerprint's id: 16 lower-case hex digits"
+        )
+    return pinned
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """The server does not stop a handler whose client has gone, so this does."""
+    working = asyncio.ensure_future(work)
+    # The body has been read: the only message left to receive is the disconnection.
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        leaving.cancel()
+        working.cancel()

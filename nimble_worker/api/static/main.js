@@ -1,0 +1,125 @@
+// Joins the form, the server and the answers.
+
+import { clearResult, showResult } from "./answers.js";
+import { addQuestion, readQuestions, showQuestions } from "./editor.js";
+import * as snippets from "./snippets.js";
+
+const SAMPLES = {
+  triage: "I was charged twice for my March invoice. Please refund one of the payments today.",
+  moderation: "You are an idiot and nobody here wants to read your garbage.",
+  sentiment: "The battery lasts all week and the screen is gorgeous. Best purchase this year.",
+};
+const POLL_MILLISECONDS = 2000;
+
+const find = (id) => document.getElementById(id);
+// Relative, so that the page also works under a proxy's path prefix.
+const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
+let pending;
+
+const readJob = () => ({ state: find("text").value, questions: readQuestions() });
+
+async function classify() {
+  pending?.abort(); // the server then drops that job
+  const request = (pending = new AbortController());
+  find("results").ariaBusy = "true";
+  find("results").classList.remove("stale");
+  try {
+    const started = performance.now();
+    const result = await post(readJob(), request.signal);
+    showResult(result, performance.now() - started);
+    find("error").hidden = true;
+  } catch (error) {
+    if (request.signal.aborted) return;
+    clearResult();
+    Object.assign(find("error"), { textContent: error.message, hidden: false });
+  }
+  find("results").ariaBusy = "false";
+  find("answers-title").scrollIntoView({ block: "nearest" });
+}
+
+async function post(job, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const key = find("key").value.trim();
+  if (/[^!-~]/.test(key)) throw new Error("An API key is printable ASCII without spaces.");
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await fetch("v1/systemone", { method: "POST", headers, body: JSON.stringify(job), signal }).catch(() => {
+    throw new Error("The server cannot be reached. Is it still running?");
+  });
+  if (response.ok) return response.json();
+  if (response.status === 401) {
+    find("key-row").hidden = false;
+    find("key").focus();
+    showSnippet();
+    throw new Error(key ? "The API key is wrong." : "This server needs an API key.");
+  }
+  const refusal = await response.json().catch(() => null);
+  throw new Error(refusal?.error?.message ?? `The server replied with status ${response.status}.`);
+}
+
+function showSnippet() {
+  const write = snippets[find("language").querySelector(":checked").value];
+  find("copy").textContent = "Copy";
+  try {
+    find("snippet").textContent = write(baseUrl, readJob(), !find("key-row").hidden);
+  } catch (error) {
+    find("snippet").textContent = `# ${error.message}`;
+  }
+}
+
+async function copySnippet() {
+  try {
+    await navigator.clipboard.writeText(find("snippet").textContent);
+    find("copy").textContent = "Copied";
+  } catch {
+    // Plain HTTP beyond loopback has no clipboard API.
+    getSelection().selectAllChildren(find("snippet"));
+    find("copy").textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+}
+
+async function watchReadiness() {
+  const response = await fetch("ready").catch(() => null);
+  const text = response ? (response.ok ? "Ready" : "Waiting for a model…") : "Server unreachable";
+  if (find("readiness").textContent !== text) find("readiness").textContent = text;
+  find("readiness").classList.toggle("ready", Boolean(response?.ok));
+  setTimeout(watchReadiness, POLL_MILLISECONDS);
+}
+
+function edited() {
+  find("results").classList.toggle("stale", !find("facts").hidden);
+  showSnippet();
+}
+
+function usePreset(questionSets) {
+  const name = find("preset").value;
+  const text = find("text");
+  if (!text.value || Object.values(SAMPLES).includes(text.value)) text.value = SAMPLES[name] ?? "";
+  showQuestions(questionSets[name]);
+  edited();
+}
+
+find("job").addEventListener("submit", (event) => {
+  event.preventDefault();
+  classify();
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  classify();
+});
+find("job").addEventListener("input", edited);
+find("add").addEventListener("click", () => {
+  const { id } = addQuestion().elements;
+  id.focus();
+  id.select();
+  edited();
+});
+find("language").addEventListener("change", showSnippet);
+find("copy").addEventListener("click", copySnippet);
+if (navigator.userAgent.includes("Mac")) find("modifier").textContent = "⌘";
+watchReadiness();
+
+const questionSets = await (await fetch("playground/question-sets.json")).json();
+find("preset").append(...Object.keys(questionSets).map((name) => new Option(name)));
+find("preset").addEventListener("change", () => usePreset(questionSets));
+usePreset(questionSets);
