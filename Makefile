@@ -31,3 +31,4 @@ $(READY): pyproject.toml
 	@touch $@
 
 -include paddler.mk
+-include benchmarks.mk

@@ -69,8 +69,8 @@ class Classifier:
         on_progress: Callable[[Progress], None] | None = None,
     ) -> None:
         settings = model_settings(
-            model=model, revision=revision, layout=layout, adapter=adapter, device=device, precision=precision,
-            threads=threads, lanes=lanes, gpu_tuning=gpu_tuning, cache_dir=cache_dir,
+            model=model, revision=revision, layout=layout, adapter=adapter, device=device,
+            precision=precision, threads=threads, lanes=lanes, gpu_tuning=gpu_tuning, cache_dir=cache_dir,
         )  # fmt: skip
         found = choose_device(device_wanted(settings))
         check_tunings(settings.tunings, found, lanes)
@@ -78,7 +78,7 @@ class Classifier:
         self._model = loaded = open_model(settings, found.kind, on_progress or ignore_progress)
         graph = Graph(loaded.graph_path, loaded.kind, loaded.layout.max_prompt_tokens, loaded.layout.openings)
         self._engine = Engine(graph, found, threads=threads, lanes=lanes, tunings=settings.tunings)
-        self._fingerprint = _fingerprint(loaded, found, settings)
+        self._fingerprint = _fingerprint(loaded, found, settings, self._engine.threads)
         # For each lane, one job runs while the next is tokenized and the last is written up.
         self._workers = ThreadPoolExecutor(2 * lanes + 1, "nimble-job")
         self._closing = threading.Lock()
@@ -170,7 +170,9 @@ class Classifier:
         return [f"model: the job names another model than {self.name}, which answered it"]
 
 
-def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings) -> Fingerprint:
+def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, threads: int) -> Fingerprint:
+    # A product whose matrix is not packed at load sums in an order that the threads' shares decide.
+    threads_matter = device.kind == "cpu" and model.precision not in ("fp32", "int8")
     return Fingerprint(
         weights=model.weights_digest[:_DIGEST_CHARACTERS],
         tokenizer=model.tokenizer_digest[:_DIGEST_CHARACTERS],
@@ -179,7 +181,7 @@ def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings) 
         precision=model.precision,
         graph="+".join([model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings)]),
         runtime=RUNTIME_VERSION,
-        device=f"{device.kind}: {device.model}",
+        device=f"{device.kind}: {device.model}" + (f", {threads} threads" if threads_matter else ""),
     )
 
 

@@ -15,7 +15,7 @@ from nimble_worker.logs import log
 
 _PREFIX = "NIMBLE_"
 
-GPU_TUNINGS = ("fused-projections", "long-branches", "flash-blocks", "cuda-graphs")
+GPU_TUNINGS = ("fused-projections", "long-branches", "flash-blocks", "cuda-graphs", "exact-norm")
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=1024)]
@@ -68,6 +68,14 @@ class Settings(ModelSettings):
     allow_unauthenticated: bool = False
     cors_origins: Text | None = None
     max_queue: Annotated[int, Field(ge=0, le=65536)] = 128
+    balancer: list[Text] = []
+    max_in_flight: Count = 64
+
+    @field_validator("balancer", mode="before")
+    @classmethod
+    def _listed(cls, given: object) -> object:
+        """A variable holds several addresses with commas between."""
+        return [address.strip() for address in given.split(",")] if isinstance(given, str) else given
 
     def for_classifier(self) -> dict[str, Any]:
         return self.model_dump(include=set(ModelSettings.model_fields))

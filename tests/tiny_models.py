@@ -131,7 +131,7 @@ def write_llama(folder):
     return _write(folder, LLAMA_CONFIG, byte_tokenizer(), tensors, shards=1)
 
 
-def write_qwen(folder):
+def write_qwen(folder, key_loudness=1.0):
     root = "model.language_model"
     shapes = {
         "lm_head.weight": (VOCABULARY, HIDDEN),
@@ -150,7 +150,8 @@ def write_qwen(folder):
             continue
         at += ".linear_attn"
         shapes[f"{at}.dt_bias"] = (4,)
-        special[f"{at}.conv1d.weight"] = noise(at + "conv", 192, 1, 4, deviation=0.4)
+        loudness = np.where(np.arange(192) < 128, key_loudness, 1.0)[:, None, None]
+        special[f"{at}.conv1d.weight"] = noise(at + "conv", 192, 1, 4, deviation=0.4 * loudness)
         special[f"{at}.norm.weight"] = noise(at + "norm", 16, mean=1.0, dtype=np.float32)
         # Slow decay, so that the prefix's memory reaches a branch's end and losing it would show.
         special[f"{at}.A_log"] = np.linspace(-6, 0, 4, dtype=np.float32)

@@ -52,3 +52,16 @@ def loading_progress() -> Iterator[Callable[[Progress], None]]:
     finally:
         if tasks:
             display.stop()
+
+
+@contextmanager
+def phase_progress() -> Iterator[Callable[[str, float], None]]:
+    """One bar, for whichever phase is running and the share of it that is done."""
+    console = Console(stderr=True)
+    columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
+    # Redrawn seldom, as it shares the cores with what is being measured.
+    with bars.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
+    ) as display:
+        task = display.add_task("loading", total=1)
+        yield lambda phase, share: display.update(task, description=phase, completed=share)

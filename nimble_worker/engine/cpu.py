@@ -40,6 +40,9 @@ def cpu_model() -> str:
     pairs = (line.split(":", 1) for line in _read(Path("/proc/cpuinfo")).splitlines() if ":" in line)
     facts = {key.strip(): value.strip() for key, value in pairs}
     name = facts.get("model name") or facts.get("CPU part") or platform.processor()
+    if "cpu family" in facts:
+        # Virtual machines give several generations one name.
+        name += f" {facts['cpu family']}/{facts.get('model')}"
     flags = (facts.get("flags") or facts.get("Features") or "").split()
     return f"{name} ({' '.join([platform.machine(), *(unit for unit in _VECTOR_UNITS if unit in flags)])})"
 

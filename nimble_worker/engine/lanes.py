@@ -118,7 +118,8 @@ def check_tunings(tunings: frozenset[str], device: Device, lanes: int) -> None:
 
 def limits_for(device: Device, tunings: frozenset[str]) -> Limits:
     if device.kind == "cpu":
-        return Limits(block=1, prefix_tokens=2048)
+        # No part is then one token long: attention splits such a query's sum by the thread count.
+        return Limits(block=2, prefix_tokens=2048)
     return Limits(
         # PagedAttention takes its flash kernel only with blocks of 256.
         block=256 if "flash-blocks" in tunings else 16,

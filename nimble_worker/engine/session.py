@@ -60,7 +60,7 @@ class Session:
             for name, value in self._inputs.items()
             if name.startswith(prefix)
         }
-        return {name: self._on_device(array) for name, array in arrays.items()}
+        return {name: self.on_device(array) for name, array in arrays.items()}
 
     def run(
         self,
@@ -115,9 +115,9 @@ class Session:
         self, feed: Feed, held: Mapping[str, Tensor], in_place: Mapping[str, Tensor], rows: int
     ) -> _Recording:
         inputs = {
-            name: self._on_device(array.copy()) for name, array in feed.items() if name not in _HOST_INPUTS
+            name: self.on_device(array.copy()) for name, array in feed.items() if name not in _HOST_INPUTS
         }
-        logits = self._on_device(np.zeros((rows, self._inference.get_outputs()[-1].shape[1]), np.float32))
+        logits = self.on_device(np.zeros((rows, self._inference.get_outputs()[-1].shape[1]), np.float32))
         binding, options = self._new_binding(), ort.RunOptions()
         on_host = {name: array for name, array in feed.items() if name in _HOST_INPUTS}
         self._bind(binding, on_host, {**held, **inputs}, {**in_place, "logits": logits})
@@ -149,7 +149,7 @@ class Session:
             options.add_run_config_entry("gpu_graph_id", "-1")  # not to be recorded
         return options
 
-    def _on_device(self, array: NDArray[Any]) -> Tensor:
+    def on_device(self, array: NDArray[Any]) -> Tensor:
         return ort.OrtValue.ortvalue_from_numpy(array, self._memory, 0)
 
 

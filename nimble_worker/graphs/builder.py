@@ -28,6 +28,7 @@ class Target:
     device: Device
     precision: Precision
     fused_projections: bool = False
+    exact_norm: bool = False
 
 
 class GraphBuilder:

@@ -7,6 +7,8 @@ import numpy as np
 from nimble_worker.graphs.checkpoint import Floats, Matrix
 from nimble_worker.graphs.decoder import DecoderGraph
 
+_LENGTH_EPSILON = 1e-6
+
 
 @dataclass(frozen=True)
 class DeltaNet:
@@ -33,9 +35,11 @@ class DeltaNet:
             qkv, window = graph.ops(
                 2, "ms.VarlenCausalConvWithState", qkv, kernel, offsets, "", window, activation="silu"
             )
+            exact = graph.target.device == "cpu" or graph.target.exact_norm
+            parts = self._normalised(graph, qkv) if exact else [qkv, "", ""]
             read, memory = graph.ops(
-                2, "ms.GatedDeltaNet", qkv, "", "", offsets, decay, rate, memory, a_log, dt_bias,
-                gate_activation="softplus", beta_activation="sigmoid", qk_l2_norm=1,
+                2, "ms.GatedDeltaNet", *parts, offsets, decay, rate, memory, a_log, dt_bias,
+                gate_activation="softplus", beta_activation="sigmoid", qk_l2_norm=int(not exact),
             )  # fmt: skip
             return read, window, memory
 
@@ -54,3 +58,18 @@ class DeltaNet:
         )
         read = graph.reshape(graph.op("Concat", on_prefix, on_branches, axis=0), -1, self.gate.height)
         return graph.op("ms.GatedRMSNorm", read, graph.constant(self.norm_gain), gate, epsilon=self.epsilon)
+
+    def _normalised(self, graph: DecoderGraph, qkv: str) -> list[str]:
+        """Queries, keys and values by head, the first two scaled to unit length.
+
+        The operator can do that itself, but adds 1e-12 under the root where the model adds 1e-6,
+        and so amplifies a head that is nearly silent.
+        """
+        size, values = self.key_size, self.gate.height
+        keys = (self.qkv.height - values) // 2
+        query, key, value = graph.ops(3, "Split", qkv, graph.ints(keys, keys, values), axis=1)
+        gain = np.full(size, size**-0.5, np.float32)
+        scaled = [
+            graph.norm(graph.reshape(x, 0, -1, size), gain, _LENGTH_EPSILON / size) for x in (query, key)
+        ]
+        return [*scaled, graph.reshape(value, 0, -1, len(self.norm_gain))]

@@ -52,7 +52,9 @@ class LlamaConfig(BaseModel):
     @classmethod
     def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Before transformers 5, these stood at the top level and under `rope_scaling`."""
-        rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
+        rope: dict[str, Any] = {
+            key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values
+        }
         rope |= values.get("rope_parameters") or values.get("rope_scaling") or {}
         return {**values, "rope_parameters": {"rope_type": rope.get("type", "default"), **rope}}
 

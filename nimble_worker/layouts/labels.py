@@ -88,19 +88,26 @@ def _passage(state: str) -> str:
 def _asking(question: Question) -> str:
     options = question.options[::-1] if question.kind == "noul" else question.options
     wording = _prose(question.instructions) if question.instructions is not None else _spaced(question.id)
-    meanings = [
-        f'"{_reply(question, option)}" means: {meaning.rstrip(".")}.'
-        for option in options
-        if question.kind != "score" and (meaning := _prose(option.description or "").strip())
-    ]
-    listed = [f"- {_reply(question, option)}" for option in options]
-    return " ".join(["Question:", wording.strip(), *meanings, "OPTIONS:", *listed])
+    listed = [f"- {_listed(question, option)}" for option in options]
+    return " ".join(["Question:", wording.strip(), "OPTIONS:", *listed])
+
+
+def _listed(question: Question, option: Option) -> str:
+    """An option as the prompt shows it. T5 follows a description best when it comes first."""
+    described = _prose(option.description or "").strip()
+    if question.kind == "score":
+        return described
+    if question.kind == "noul":
+        return f"{_reply(question, option)} ({described})" if described else _reply(question, option)
+    label = _spaced(option.key).strip()
+    return f"{described} ({label})" if described else label
 
 
 def _reply(question: Question, option: Option) -> str:
+    """The words whose likelihood is the option's logit."""
     if question.kind == "noul":
         return "yes" if option.key == "true" else "no"
-    return (_spaced(option.key) if question.kind == "choice" else _prose(option.description)).strip()
+    return _listed(question, option)
 
 
 def _spaced(label: str) -> str:

@@ -111,7 +111,7 @@ class NimbleLayout:
         if len(question.options) > len(self.code_ids):
             raise InvalidJobError(
                 ("questions", question.id, "criteria"),
-                f"has {len(question.options)} options; this model's tokenizer has codes for {len(self.code_ids)}",
+                f"has {len(question.options)} options; this model has codes for {len(self.code_ids)}",
             )
         choices = [
             self._choice(question, option, code)

@@ -62,7 +62,7 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
         name=folder.name,
         graph_path=graph_path,
         kind="rows",
-        precision=decision.precision,
+        precision=f"bundle: {decision.precision}",
         layout=layout,
         calibration=bundle_calibration(source.find("calibration.json")),
         graph_digest=graph_digest,

@@ -113,7 +113,7 @@ def _translated(error: Exception, repository: str, name: str, revision: str) -> 
         return ModelAccessError(f"Hugging Face refused {name} of {repository}; if it is gated, set HF_TOKEN")
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 404):
         return ModelNotFoundError(
-            f"{repository} is neither a folder nor a repository on Hugging Face; if it is private, set HF_TOKEN"
+            f"{repository} is neither a folder nor on Hugging Face; if it is private, set HF_TOKEN"
         )
     reason = str(cause).partition("\n")[0] or type(cause).__name__
     return DownloadError(f"{name} of {repository} is not in the cache and could not be downloaded: {reason}")

@@ -42,8 +42,9 @@ def device_wanted(settings: ModelSettings) -> str:
 
 
 def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Target:
-    fused = device == "cuda" and "fused-projections" in settings.tunings
-    return Target(device, precision_for(recipe.architecture, device, settings.precision), fused)
+    precision = precision_for(recipe.architecture, device, settings.precision)
+    tunings = settings.tunings if device == "cuda" else frozenset()
+    return Target(device, precision, "fused-projections" in tunings, "exact-norm" in tunings)
 
 
 def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
@@ -69,6 +70,10 @@ def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgres
     for field in ("adapter", "revision"):
         if getattr(settings, field):
             raise SettingsError(f"{field}: {folder} is a finished model, which takes none")
+    if built_in := settings.tunings & {"fused-projections", "exact-norm"}:
+        raise SettingsError(
+            f"gpu_tuning: {min(built_in)} is built into a graph, so give it to `pull` instead"
+        )
     if (folder / MANIFEST_FILE).is_file():
         # A folder that was carried here is hashed whole: a bad copy would answer wrongly in silence.
         model = open_built(folder, check_files(folder, on_progress, hash_weights=True))

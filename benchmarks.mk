@@ -1,0 +1,37 @@
+# Comparisons with other engines. Each peer has an environment of its own, outside the project's.
+PEERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nimble-worker-peers
+TORCH := $(PEERS)/transformers/bin
+FLIDE := $(PEERS)/flide/bin
+LLAMA := $(PEERS)/llama.cpp/bin/llama-server
+
+.PHONY: reference compare bench-cpu bench-gpu plot
+
+reference: $(TORCH)/.ready ## Record transformers' logits for the tests
+	$(TORCH)/python -m scripts.reference fixtures
+
+compare: $(TORCH)/.ready ## Compare a model with transformers and peft
+	$(TORCH)/python -m scripts.reference compare $(ARGS)
+
+bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
+	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server $(LLAMA) $(ARGS)
+
+bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	@$(BIN)/python -m benchmarks.gpu --python $(TORCH)/python --flide-python $(FLIDE)/python $(ARGS)
+
+plot: $(TORCH)/.ready ## Draw what bench-cpu printed, from standard input
+	@$(TORCH)/python -m benchmarks.plot docs/images/cpu.png
+
+$(TORCH)/.ready:
+	$(PYTHON) -m venv $(PEERS)/transformers
+	$(TORCH)/pip install --quiet torch transformers peft gguf matplotlib --editable '.[cuda]'
+	@touch $@
+
+$(FLIDE)/.ready:
+	$(PYTHON) -m venv $(PEERS)/flide
+	@# Later releases of torch bring a Triton that its kernels do not load under.
+	$(FLIDE)/pip install --quiet flide==0.1.4 'torch<2.15' torchvision
+	@touch $@
+
+$(LLAMA):
+	micromamba create --quiet --yes --prefix $(PEERS)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'

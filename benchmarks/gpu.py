@@ -1,0 +1,117 @@
+"""Nimble's shapes, with random weights, beside transformers and Flide, as JSON lines: `make bench-gpu`.
+
+Every GPU switch is tried, for its speed, its error and its bits. One that fails is reported, and
+the rest go on. The fp32 reference needs a card of 48 GB or more, and the folders 100 GB of disk.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.harness import PEERS, Ours, Peer, Products, emit, largest_gap, race
+from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.engine.devices import gpu_memory_in_use
+from nimble_worker.models.cards import find_card
+from nimble_worker.settings import GPU_TUNINGS
+from tests import tiny_models
+
+SHAPES = ("592+5x24", "2048+20x24", "8000+5x24")
+GPU_VARIANTS = [
+    {"lanes": 2},
+    {"lanes": 3},
+    *({"gpu_tuning": name} for name in GPU_TUNINGS),
+    {"gpu_tuning": "fused-projections,cuda-graphs"},
+    {"gpu_tuning": "fused-projections,long-branches", "lanes": 2},
+]
+CHECKED_JOBS = 2
+
+
+def run(options, scratch):
+    folder, device = scratch / "random", options.device
+    config = find_card("nimble").config
+    if options.tiny:
+        config = tiny_models.QWEN_CONFIG["text_config"] | {"vocab_size": config["vocab_size"]}
+    subprocess.run(
+        [options.python, PEERS / "random_checkpoint.py", folder, json.dumps(config), device], check=True
+    )
+    # Token ids are drawn directly. This tokenizer only names the head's rows.
+    (folder / "tokenizer.json").write_text(json.dumps(tiny_models.byte_tokenizer()))
+
+    def load(**variant):
+        return Ours(folder, device, openings=[RANDOM_OPENING], cache_dir=scratch, **variant)
+
+    plans = {
+        s: [TokenWorkload.parse(s).plan(n, RANDOM_OPENING) for n in range(options.jobs + 2)]
+        for s in options.shapes
+    }
+    with closing(load()) as ours:
+        codes = list(ours.layout.code_ids)
+    with closing(Products(ours)) as products:
+        floors = {shape: race({"floor": products}, jobs, 2)[0]["floor"] for shape, jobs in plans.items()}
+    emit(device=ours.device.model, floor_ms=floors)
+    with closing(
+        Peer(options.python, "with_transformers.py", folder, codes=codes, device=device)
+    ) as reference:
+        expected = {
+            s: [reference.score(plan)[1] for plan in jobs[2 : 2 + CHECKED_JOBS]] for s, jobs in plans.items()
+        }
+
+    def measure(name, start):
+        before = gpu_memory_in_use() if device == "cuda" else 0
+        try:
+            with closing(start()) as contestant:
+                for shape, jobs in plans.items():
+                    medians, readings = race({name: contestant}, jobs, 2)
+                    emit(
+                        runner=name,
+                        shape=shape,
+                        ms=medians[name],
+                        over_floor=medians[name] / floors[shape],
+                        largest_logit_gap=largest_gap(readings[name][:CHECKED_JOBS], expected[shape]),
+                        gpu_gb=(gpu_memory_in_use() - before) / 1e9 if device == "cuda" else None,
+                        **(
+                            saturated(contestant, jobs[2:], readings[name], floors[shape])
+                            if isinstance(contestant, Ours)
+                            else {}
+                        ),
+                    )
+        except Exception as error:  # a switch that has never run may fail in any way
+            emit(runner=name, failed=str(error)[:500])
+
+    for variant in [{}, {"precision": "int8"}, *(GPU_VARIANTS if device == "cuda" else GPU_VARIANTS[:1])]:
+        measure(f"nimble-worker {json.dumps(variant)}", lambda variant=variant: load(**variant))
+    peer = {"folder": folder, "codes": codes, "device": device}
+    measure(
+        "transformers bf16", lambda: Peer(options.python, "with_transformers.py", dtype="bfloat16", **peer)
+    )
+    for name, invariant in (("flide", False), ("flide, batch-invariant", True)):
+        measure(
+            name, lambda on=invariant: Peer(options.flide_python, "with_flide.py", batch_invariant=on, **peer)
+        )
+
+
+def saturated(ours, plans, alone, floor_ms):
+    started = time.perf_counter()
+    with ThreadPoolExecutor(2 * ours.engine.lanes) as clients:
+        readings = list(clients.map(ours.engine.run, plans))
+    ms = 1000 * (time.perf_counter() - started) / len(plans)
+    return {"saturated_ms": ms, "saturated_over_floor": ms / floor_ms, "same_bits": readings == alone}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", required=True, help="of an environment with transformers")
+    parser.add_argument("--flide-python", required=True, help="of an environment with Flide")
+    parser.add_argument("--jobs", type=int, default=18)
+    parser.add_argument("--shapes", nargs="+", default=SHAPES)
+    parser.add_argument("--device", default="cuda", help="cpu, with --tiny, tries this script without a GPU")
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--scratch", help="where the checkpoint and the built models go")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as directory:
+        run(arguments, Path(directory))

@@ -1,0 +1,119 @@
+"""What the benchmarks share: our engine and the peers behind one call, on the same token rows."""
+
+import json
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+from nimble_worker.engine.cpu import usable_cores
+from nimble_worker.engine.devices import choose_device
+from nimble_worker.engine.floor import Floor
+from nimble_worker.engine.lanes import Engine, Graph
+from nimble_worker.models.files import ignore_progress
+from nimble_worker.models.recipe import recipe_for
+from nimble_worker.models.resolve import open_model
+from nimble_worker.models.sources import require, weight_files
+from nimble_worker.settings import model_settings
+
+PEERS = Path(__file__).with_name("peers")
+SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Ours:
+    def __init__(self, model, device="cpu", openings=None, **options):
+        settings = model_settings(model=model, device=device, **options)
+        self.device = choose_device(device)
+        self.model = open_model(settings, self.device.kind, ignore_progress)
+        self.layout = self.model.layout
+        openings = openings or self.layout.openings
+        graph = Graph(self.model.graph_path, self.model.kind, self.layout.max_prompt_tokens, openings)
+        self.engine = Engine(graph, self.device, lanes=settings.lanes, tunings=settings.tunings)
+
+    def score(self, plan):
+        started = time.perf_counter()
+        readings = self.engine.run(plan)
+        return time.perf_counter() - started, readings
+
+    def close(self):
+        self.engine.close()
+
+
+class Products:
+    """The floor of one of our models."""
+
+    def __init__(self, ours):
+        self._floor = Floor(ours.model.graph_path, ours.device, usable_cores())
+
+    def score(self, plan):
+        multiply = self._floor.prepare(plan)
+        started = time.perf_counter()
+        multiply()
+        return time.perf_counter() - started, None
+
+    def close(self):
+        del self._floor
+
+
+class Peer:
+    """A process in its own environment. It times itself, so the pipe costs it nothing."""
+
+    def __init__(self, python, script, folder, **options):
+        arguments = [python, PEERS / script, folder, json.dumps({"threads": usable_cores(), **options})]
+        self._process = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.version = self._reply()
+
+    def score(self, plan):
+        print(json.dumps([[t.prefix, t.branches] for t in plan.trees]), file=self._process.stdin, flush=True)
+        return self._reply()
+
+    def close(self):
+        self._process.communicate()
+
+    def _reply(self):
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        raise ChildProcessError(f"the peer exited with {self._process.wait()}")
+
+
+def race(contestants, plans, warm_ups=1):
+    """Each plan goes to each in turn, so that a slow spell of the machine falls on all alike.
+
+    Returns each contestant's median in milliseconds, and what it read for the timed plans.
+    """
+    runs = {name: [] for name in contestants}
+    for plan in plans:
+        for name, contestant in contestants.items():
+            runs[name].append(contestant.score(plan))
+            if len(contestants) > 1:
+                time.sleep(0.05)  # for threads that spin a little after their work
+    medians = {name: 1000 * statistics.median(s for s, _ in run[warm_ups:]) for name, run in runs.items()}
+    return medians, {name: [readings for _, readings in run[warm_ups:]] for name, run in runs.items()}
+
+
+def rows_of(readings):
+    return [row for plan in readings for tree in plan for row in tree]
+
+
+def largest_gap(found, expected):
+    rows = zip(rows_of(found), rows_of(expected), strict=True)
+    return max(abs(a - b) for ours, theirs in rows for a, b in zip(ours, theirs, strict=True))
+
+
+def checkpoint_folder(model):
+    source = recipe_for(model_settings(model=model)).weights
+    weight_files(source)
+    require(source, "tokenizer.json")
+    return require(source, "config.json").parent
+
+
+def labelled_jobs(folder, name):
+    with (Path(folder) / f"{name}.jsonl").open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def emit(**row):
+    rounded = {
+        key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()
+    }
+    print(json.dumps(rounded), flush=True)

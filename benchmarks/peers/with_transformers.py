@@ -1,0 +1,69 @@
+"""transformers as a peer. Arguments: the checkpoint's folder, and a JSON object of options."""
+
+import json
+import sys
+
+import torch
+import transformers
+from serving import serve
+from torch.nn.utils.rnn import pad_sequence
+
+folder, options = sys.argv[1], json.loads(sys.argv[2])
+device = options.get("device", "cpu")
+torch.set_num_threads(options["threads"])
+config = transformers.AutoConfig.from_pretrained(folder)
+loader = getattr(transformers, config.architectures[0])
+model = (
+    loader.from_pretrained(folder, dtype=getattr(torch, options.get("dtype", "float32"))).to(device).eval()
+)
+
+
+def padded(rows):
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
+
+
+@torch.inference_mode()
+def row_per_question(prefix, branches):
+    """Rows go in batches of about 8,192 tokens, and only the codes' logits are computed."""
+    rows, head, logits = [prefix + branch for branch in branches], model.lm_head.weight[options["codes"]], []
+    step = max(1, 8192 // len(rows[0]))
+    for start in range(0, len(rows), step):
+        batch = rows[start : start + step]
+        hidden = model.model(input_ids=padded(batch), use_cache=False).last_hidden_state
+        logits += (hidden[range(len(batch)), [len(row) - 1 for row in batch]] @ head.T).float().tolist()
+    return logits
+
+
+@torch.inference_mode()
+def likelihoods(prefix, branches):
+    """The encoder runs once, and the options go through the decoder as one batch."""
+    encoded, labels, cache = model.get_encoder()(padded([prefix])).last_hidden_state, padded(branches), None
+    if options.get("share_cross_attention"):
+        # Left to itself, transformers projects the encoder's output again for every option.
+        cross = transformers.DynamicCache()
+        for index, block in enumerate(model.decoder.block):
+            attention = block.layer[1].EncDecAttention
+            parts = (
+                p(encoded).unflatten(-1, (config.num_heads, -1)).transpose(1, 2)
+                for p in (attention.k, attention.v)
+            )
+            cross.update(*parts, index)
+            layer = cross.layers[index]
+            layer.keys, layer.values = (
+                x.expand(len(branches), -1, -1, -1) for x in (layer.keys, layer.values)
+            )
+        cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), cross)
+    logits = model(
+        encoder_outputs=(encoded.expand(len(branches), -1, -1),),
+        decoder_input_ids=model.prepare_decoder_input_ids_from_labels(labels),
+        past_key_values=cache,
+        use_cache=cache is not None,
+    ).logits
+    picked = logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0].tolist()
+    return [row[: len(branch)] for row, branch in zip(picked, branches, strict=True)]
+
+
+serve(
+    likelihoods if config.is_encoder_decoder else row_per_question,
+    f"transformers {transformers.__version__}, torch {torch.__version__}",
+)

@@ -1,0 +1,117 @@
+"""A model on this machine as a benchmark's subject, with its own weights or random ones."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nimble_worker.bench.loads import Prepare
+from nimble_worker.bench.workload import RANDOM_OPENING, TextWorkload, TokenWorkload
+from nimble_worker.classifier import Classifier
+from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.decisions.job import Job
+from nimble_worker.engine.cpu import usable_cores
+from nimble_worker.engine.devices import choose_device
+from nimble_worker.engine.floor import Floor
+from nimble_worker.engine.lanes import Engine, Graph, check_tunings
+from nimble_worker.graphs.checkpoint import RandomCheckpoint
+from nimble_worker.graphs.families import layout_of
+from nimble_worker.layouts.labels import MAX_PROMPT_TOKENS
+from nimble_worker.layouts.nimble import nimble_contract
+from nimble_worker.layouts.plan import Plan, check_length
+from nimble_worker.models.build import graph_for, write_graph
+from nimble_worker.models.built import GRAPH_FILE
+from nimble_worker.models.files import OnProgress
+from nimble_worker.models.recipe import recipe_for
+from nimble_worker.models.resolve import device_wanted, finished_folder, open_model, target_for
+from nimble_worker.models.store import cache_root
+from nimble_worker.settings import ModelSettings
+
+# As wide as Nimble's head.
+_RANDOM_CODES = range(255)
+
+
+@dataclass(frozen=True)
+class Built:
+    name: str
+    precision: str
+    graph: Graph
+    plan: Callable[[int], Plan]
+
+
+class LocalSubject:
+    def __init__(self, settings: ModelSettings, workload: TextWorkload | TokenWorkload) -> None:
+        self._settings, self._workload = settings, workload
+        self.device = choose_device(device_wanted(settings))
+        self.threads = settings.threads or usable_cores()
+        check_tunings(settings.tunings, self.device, settings.lanes)
+
+    @contextmanager
+    def built(self, on_progress: OnProgress, *, random_weights: bool) -> Iterator[Built]:
+        with ExitStack() as scratch:
+            built = self._random(scratch, on_progress) if random_weights else self._real(on_progress)
+            longest = max(len(tree.prefix) + max(map(len, tree.branches)) for tree in built.plan(0).trees)
+            check_length(longest, built.graph.max_tokens, None, ("--shape",))
+            yield built
+
+    @contextmanager
+    def loaded(self, built: Built) -> Iterator[tuple[Prepare, float]]:
+        """With the seconds that a worker takes to be ready from a warm cache."""
+        settings, workload, started = self._settings, self._workload, time.perf_counter()
+        if isinstance(workload, TextWorkload):
+            arguments = settings.model_dump(include=set(ModelSettings.model_fields))
+            with Classifier(**arguments) as classifier:
+                classifier.warm_up()
+                yield lambda n: partial(_answer, classifier, workload.job(n)), time.perf_counter() - started
+            return
+        engine = Engine(
+            built.graph, self.device, threads=self.threads, lanes=settings.lanes, tunings=settings.tunings
+        )
+        with closing(engine):
+            engine.try_largest()
+            yield lambda n: partial(engine.run, built.plan(n)), time.perf_counter() - started
+
+    def floor(self, built: Built) -> Prepare | None:
+        """None for a graph that we did not build, whose products are not marked."""
+        if built.graph.kind == "rows":
+            return None
+        floor = Floor(built.graph.path, self.device, self.threads)
+        return lambda n: floor.prepare(built.plan(n))
+
+    def _real(self, on_progress: OnProgress) -> Built:
+        model, workload = open_model(self._settings, self.device.kind, on_progress), self._workload
+        layout = model.layout
+
+        def plan(number: int) -> Plan:
+            if isinstance(workload, TextWorkload):
+                return layout.plan(workload.job(number))
+            return workload.plan(number, *layout.openings[:1])
+
+        graph = Graph(model.graph_path, model.kind, layout.max_prompt_tokens, layout.openings)
+        return Built(model.name, model.precision, graph, plan)
+
+    def _random(self, scratch: ExitStack, on_progress: OnProgress) -> Built:
+        if finished_folder(self._settings) or not isinstance(self._workload, TokenWorkload):
+            raise SettingsError("--random-weights takes a built-in model or a checkpoint, and a --shape")
+        recipe = recipe_for(self._settings, on_progress)
+        target = target_for(recipe, self._settings, self.device.kind)
+        # Not the system's temporary folder, which is often too small for a large model.
+        (root := cache_root(self._settings.cache_dir)).mkdir(parents=True, exist_ok=True)
+        folder = Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="random-", dir=root)))
+        if layout_of(recipe.architecture) == "labels":
+            graph = Graph(folder / GRAPH_FILE, "encoder-decoder", MAX_PROMPT_TOKENS)
+        else:
+            graph = Graph(
+                folder / GRAPH_FILE, "decoder", nimble_contract().max_prompt_tokens, [RANDOM_OPENING]
+            )
+        builder = graph_for(recipe.architecture, RandomCheckpoint(), target, _RANDOM_CODES, graph.max_tokens)
+        write_graph(builder, folder, recipe.name, on_progress)
+        plan = partial(self._workload.plan, opening=graph.openings[0] if graph.openings else ())
+        return Built(f"{recipe.name} (random weights)", target.precision, graph, plan)
+
+
+def _answer(classifier: Classifier, job: Job) -> str:
+    return classifier.submit(job).result().to_json()

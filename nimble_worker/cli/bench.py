@@ -1,0 +1,88 @@
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nimble_worker.cli.options import AsJson, Questions, with_settings
+from nimble_worker.decisions.errors import SettingsError
+
+if TYPE_CHECKING:
+    from nimble_worker.settings import Settings
+
+_SIZING = "Sizing a fleet"
+
+
+@with_settings
+def bench(
+    settings: "Settings",
+    question_set: Questions = None,
+    words: Annotated[int, typer.Option(min=1, max=10**6, help="The length of each job's text.")] = 50,
+    shape: Annotated[
+        str | None, typer.Option(metavar="P+QxB", help="Token ids instead of text, such as 592+5x24.")
+    ] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="The model's real shapes, with no download.")
+    ] = False,
+    url: Annotated[
+        str | None, typer.Option(help="Measure this /v1/systemone server. Its key: TYPESAFE_API_KEY.")
+    ] = None,
+    clients: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Jobs in flight at saturation. Default: 2 a lane, or 8."),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=86_400, help="The least length of each phase.")
+    ] = 10,
+    jobs: Annotated[int, typer.Option(min=1, help="The least number of jobs in each phase.")] = 20,
+    jobs_per_day: Annotated[
+        int | None,
+        typer.Option(min=1, help="Say how many machines this load needs.", rich_help_panel=_SIZING),
+    ] = None,
+    p95_ms: Annotated[
+        float | None, typer.Option(min=0.001, max=1e9, help="The latency to keep.", rich_help_panel=_SIZING)
+    ] = None,
+    peak_factor: Annotated[
+        float, typer.Option(min=1, max=1e6, help="The peak rate over the mean.", rich_help_panel=_SIZING)
+    ] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Measure latency, throughput and memory, on this machine or of a server."""
+    import json
+    import os
+    from dataclasses import asdict
+
+    from nimble_worker.bench.loads import Loads
+    from nimble_worker.bench.local import LocalSubject
+    from nimble_worker.bench.remote import RemoteSubject
+    from nimble_worker.bench.report import Demand, measure_local, measure_remote
+    from nimble_worker.bench.workload import TRIAGE_SHAPE, TextWorkload, TokenWorkload
+    from nimble_worker.cli.bench_table import print_report
+    from nimble_worker.cli.progress import loading_progress, phase_progress
+    from nimble_worker.decisions.question_sets import load_questions
+
+    if (jobs_per_day is None) != (p95_ms is None):
+        raise SettingsError("--jobs-per-day and --p95-ms go together")
+    if (shape or random_weights) and (url or question_set):
+        raise SettingsError(
+            "--shape and --random-weights use token ids, so go with neither --url nor --questions"
+        )
+    demand = Demand(jobs_per_day, p95_ms, peak_factor) if jobs_per_day and p95_ms else None
+    text = TextWorkload(load_questions(question_set or "triage"), words)
+    if url:
+        server = RemoteSubject(url, text, settings.model, os.environ.get("TYPESAFE_API_KEY"))
+        with phase_progress() as on_step:
+            report = measure_remote(server, str(text), Loads(seconds, jobs, on_step), clients or 8, demand)
+    else:
+        workload = TokenWorkload.parse(shape or TRIAGE_SHAPE) if shape or random_weights else text
+        subject = LocalSubject(settings, workload)
+        with ExitStack() as stack:
+            with loading_progress() as on_progress:
+                built = stack.enter_context(subject.built(on_progress, random_weights=random_weights))
+            loads = Loads(seconds, jobs, stack.enter_context(phase_progress()))
+            report = measure_local(
+                subject, built, str(workload), loads, clients or 2 * settings.lanes, demand
+            )
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print_report(report)

@@ -1,0 +1,95 @@
+"""The floor: a graph's weight matrices multiplied by a job's tokens, and nothing else."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from nimble_worker.engine.devices import Device
+from nimble_worker.engine.encoder_decoder_lane import Trie
+from nimble_worker.engine.runtime import Runtime
+from nimble_worker.engine.session import Interrupt, Tensor
+from nimble_worker.layouts.plan import Plan, Tree
+
+
+class Floor:
+    """Every layer counts for every token, the stored opening's included; the prefix counts once."""
+
+    def __init__(self, graph_path: Path, device: Device, threads: int) -> None:
+        model = onnx.load(graph_path, load_external_data=False)
+        self._inputs = _keep_products(model)
+        self._session = Runtime(graph_path, device, threads, graph=model).session()
+
+    def prepare(self, plan: Plan) -> Callable[[], None]:
+        """What to time. Its inputs are on the device already."""
+        activations = [self._activations(tree) for tree in plan.trees]
+
+        def multiply() -> None:
+            for held in activations:
+                self._session.run({}, Interrupt(), held=held)
+
+        return multiply
+
+    def _activations(self, tree: Tree) -> dict[str, Tensor]:
+        rows = {
+            "all": Plan((tree,)).token_count,
+            "prefix": len(tree.prefix),
+            "branches": len(Trie.of(tree.branches).steps) + 1,
+        }
+        noise = np.random.default_rng(0)
+        return {
+            name: self._session.on_device(noise.standard_normal((rows[group], width)).astype(dtype))
+            for name, (group, width, dtype) in self._inputs.items()
+        }
+
+
+def _keep_products(model: onnx.ModelProto) -> dict[str, tuple[str, int, Any]]:
+    """Rewrites the graph. Returns each new input's tokens, width and type."""
+    graph = model.graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    makers = {output: node for node in graph.node for output in node.output}
+    inputs: dict[str, tuple[str, int, Any]] = {}
+    nodes: list[onnx.NodeProto] = []
+
+    def op(kind: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(kind, operands, [f"floor{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    def after(previous: str, value: str, *shape: int) -> str:
+        """Chained by shape alone, so that the products run in turn and each result is freed."""
+        zero = op("Mul", op("Shape", previous, end=1), op("Constant", value_ints=[0]))
+        return op("Reshape", value, op("Add", zero, op("Constant", value_ints=shape)))
+
+    previous = None
+    for product in (node for node in graph.node if node.doc_string):
+        group, width = product.doc_string.split()
+        # The last operand is the matrix, or an int8 one's scales: it has the arithmetic's type.
+        stored = weights.get(product.input[-1])
+        name = f"{group}.{width}"
+        inputs[name] = (
+            group,
+            int(width),
+            helper.tensor_dtype_to_np_dtype(stored.data_type) if stored else np.float32,
+        )
+        product.input[0] = after(previous or name, name, -1, int(width))
+        if stored is None:
+            narrow = weights[makers[makers[product.input[1]].input[0]].input[0]]
+            product.input[1] = op(
+                "Cast", after(product.input[0], narrow.name, *narrow.dims), to=TensorProto.FLOAT
+            )
+        nodes.append(product)
+        previous = product.output[0]
+    first_row = op("Gather", str(previous), op("Constant", value_ints=[0]))
+    nodes.append(helper.make_node("Cast", [first_row], ["logits"], to=TensorProto.FLOAT))
+    used = {operand for node in nodes for operand in node.input}
+    values = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), [group, width])
+        for name, (group, width, dtype) in inputs.items()
+    ]
+    output = helper.make_tensor_value_info("logits", TensorProto.FLOAT, None)
+    kept = [tensor for name, tensor in weights.items() if name in used]
+    graph.CopyFrom(helper.make_graph(nodes, "floor", values, [output], kept))
+    return inputs
