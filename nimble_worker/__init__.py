@@ -6,28 +6,39 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nimble_worker.classifier import Classifier
     from nimble_worker.decisions.errors import (
+        DeadlineError,
         DeviceError,
+        FingerprintMismatchError,
         InvalidJobError,
         ModelError,
         NimbleError,
+        QuarantinedError,
         ScoringError,
         SettingsError,
+        UnavailableError,
     )
     from nimble_worker.decisions.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer
+    from nimble_worker.paddler.fleet.clients import AsyncFleetClassifier, FleetClassifier
 
 __all__ = [
+    "AsyncFleetClassifier",
     "ChoiceAnswer",
     "Classifier",
+    "DeadlineError",
     "DeviceError",
     "Fingerprint",
+    "FingerprintMismatchError",
+    "FleetClassifier",
     "InvalidJobError",
     "ModelError",
     "NimbleError",
     "NoulAnswer",
+    "QuarantinedError",
     "Result",
     "ScoreAnswer",
     "ScoringError",
     "SettingsError",
+    "UnavailableError",
 ]
 
 if not TYPE_CHECKING:
@@ -37,6 +48,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "Classifier":
             home = "classifier"
+        elif name.endswith("FleetClassifier"):
+            home = "paddler.fleet.clients"
         else:
             home = "decisions.errors" if name.endswith("Error") else "decisions.result"
         return getattr(import_module(f"{__name__}.{home}"), name)

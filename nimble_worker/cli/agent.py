@@ -28,6 +28,10 @@ def agent(
         int | None, typer.Option(metavar="N", help="Jobs to accept at once. Default: one more than --lanes.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="This agent's name in Paddler.")] = None,
+    questions: Annotated[
+        str | None,
+        typer.Option("--questions", "-q", metavar="SET|FILE", help="What to ask of a plain-text prompt."),
+    ] = None,
     job_deadline_seconds: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="How long a job may wait and run. Default: 300.")
     ] = None,
@@ -37,6 +41,7 @@ def agent(
     from functools import partial
 
     from nimble_worker.decisions.errors import SettingsError
+    from nimble_worker.decisions.question_sets import load_questions
     from nimble_worker.paddler.agent import Agent
     from nimble_worker.paddler.model_choice import ModelChoice
     from nimble_worker.paddler.timing import Timing
@@ -50,6 +55,7 @@ def agent(
         slots=settings.slots,
         name=settings.name,
         timing=Timing(job_deadline=settings.job_deadline_seconds),
+        questions=load_questions(settings.questions) if settings.questions else None,
     )
     if not asyncio.run(_run_until_signalled(worker)):
         # Every job has had its reply. Python's own exit would wait for the busy thread, or tear
@@ -92,8 +98,7 @@ def _load(settings: "Settings", choice: "ModelChoice", report: Callable[["Progre
         arguments.update(model=choice.name, layout=None, adapter=None)
     with ExitStack() as unless_ready:
         classifier = unless_ready.enter_context(Classifier(**arguments, on_progress=report))
-        # A GPU that is too small should fail now, not under load. A CPU would only lose minutes.
-        if classifier.fingerprint.device.startswith("cuda"):
-            classifier.warm_up()
+        # A device that is too small should fail now, before any slot is offered.
+        classifier.warm_up()
         unless_ready.pop_all()
     return classifier

@@ -3,10 +3,13 @@
 NimbleError
 ├── InvalidJobError         change the job
 │   ├── InvalidJsonError
-│   └── PromptTooLongError
+│   ├── PromptTooLongError
+│   └── QuarantinedError
 ├── ScoringError            this job failed on the device
 ├── DeadlineError           send it again
 ├── UnavailableError        send it again
+│   └── OverloadedError
+├── FingerprintMismatchError  pin another fingerprint, or start a worker that has this one
 ├── SettingsError           change a flag, a variable or a file
 ├── DeviceError             repair the machine, or ask for another device
 └── ModelError              name another model, or repair its files
@@ -64,6 +67,12 @@ class PromptTooLongError(InvalidJobError):
     code = "prompt_too_long"
 
 
+class QuarantinedError(InvalidJobError):
+    """Two workers died while they had this job, so it is kept from the others for a while."""
+
+    code = "job_quarantined"
+
+
 class ScoringError(NimbleError):
     code = "scoring_failed"
 
@@ -80,6 +89,18 @@ class DeadlineError(NimbleError):
 class UnavailableError(NimbleError):
     code = "unavailable"
     retryable = True
+
+
+class OverloadedError(UnavailableError):
+    code = "overloaded"
+
+
+class FingerprintMismatchError(NimbleError):
+    code = "fingerprint_mismatch"
+
+    @classmethod
+    def between(cls, pinned: str, found: str) -> "FingerprintMismatchError":
+        return cls(f"the job pins the fingerprint {pinned[:16]}; the worker that it reached has {found}")
 
 
 class SettingsError(NimbleError, ValueError):

@@ -3,14 +3,15 @@
 import asyncio
 import math
 import random
-import re
 import uuid
+from collections.abc import Sequence
 
 from websockets.asyncio.client import connect
 from websockets.exceptions import WebSocketException
 
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.decisions.job import Question
 from nimble_worker.logs import log
+from nimble_worker.paddler.addresses import checked_address
 from nimble_worker.paddler.connection import Connection
 from nimble_worker.paddler.dialect import ProtocolError, dialect_of
 from nimble_worker.paddler.incoming import read_version
@@ -20,11 +21,13 @@ from nimble_worker.paddler.model_state import ModelState
 from nimble_worker.paddler.timing import Timing, backoff
 
 _CLOSE_SECONDS = 2.0
-_ADDRESS = re.compile(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[[0-9A-Fa-f:.]+\]):(\d{1,5})", re.ASCII)
 
 
 class Agent:
-    """Serves one balancer with one model at a time. `slots=None` follows the model's lanes."""
+    """Serves one balancer with one model at a time.
+
+    `slots=None` follows the model's lanes. `questions` are asked of a prompt that is plain text.
+    """
 
     def __init__(
         self,
@@ -35,8 +38,10 @@ class Agent:
         slots: int | None,
         name: str | None,
         timing: Timing,
+        questions: Sequence[Question] | None = None,
     ) -> None:
-        self._addr = _checked_address(management_addr)
+        self._addr = checked_address(management_addr, "--management-addr", "127.0.0.1:8060")
+        self._questions = questions
         self._name = name
         self._timing = timing
         self._host = ModelHost(ModelState(model, slots, timing), load, slots)
@@ -106,15 +111,10 @@ class Agent:
             dialect = dialect_of(version)
             log.info("connected", addr=self._addr, paddler=version[:20], dialect=dialect.name)
             self._connected_at = asyncio.get_running_loop().time()
-            self._connection = Connection(socket, dialect, self._host, self._name, self._timing)
+            self._connection = Connection(
+                socket, dialect, self._host, self._name, self._timing, self._questions
+            )
             try:
                 await self._connection.run()
             finally:
                 self._connection = None
-
-
-def _checked_address(address: str) -> str:
-    parts = _ADDRESS.fullmatch(address)
-    if parts is None or not 0 < int(parts[1]) < 65536:
-        raise SettingsError(f"--management-addr: expected HOST:PORT, such as 127.0.0.1:8060, not {address!r}")
-    return address

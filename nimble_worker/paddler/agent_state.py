@@ -6,7 +6,7 @@ one terminal frame and frees its slot, however it ends.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nimble_worker.decisions.errors import (
     DeadlineError,
@@ -31,6 +31,9 @@ class OpenJob:
     prompt: incoming.Prompt
     arrived_at: float
     keep_alive_at: float
+    # Once declined, it has had its document and only holds its slot.
+    declined: Reply | None = None
+    held_until: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,16 @@ class AgentState:
     def finish(self, job: OpenJob, reply: Reply) -> None:
         """Send a job's reply, unless it has had one by way of a cancellation or its deadline."""
         if self._jobs.get(job.request_id) is job:
+            reply = replace(job.declined, document="") if job.declined else reply
             self._send(job.request_id, reply)
             self._release(job, reply.outcome)
+
+    def decline(self, job: OpenJob, reply: Reply, now: float) -> None:
+        """Send the reply now and its `Done` a moment later, while the client tries another worker."""
+        if self._jobs.get(job.request_id) is job:
+            self._frames.append(outgoing.token(self._dialect, job.request_id, reply.document))
+            job.declined, job.held_until = reply, now + self._timing.decline_hold
+            job.keep_alive_at = math.inf
 
     def drain(self, give_up_at: float) -> None:
         """Withdraw the slots and leave once idle; jobs still open at `give_up_at` are failed."""
@@ -120,7 +131,7 @@ class AgentState:
     def next_timer(self) -> float:
         timers = [self._reporter.next_timer, self._confirm_by, self._leave_at]
         for job in self._jobs.values():
-            timers += job.keep_alive_at, self._deadline(job), self._give_up_at
+            timers += job.keep_alive_at, job.held_until, self._deadline(job), self._give_up_at
         return min(timers)
 
     def _open(self, request: incoming.Request, now: float) -> None:
@@ -150,7 +161,9 @@ class AgentState:
                 self._frames.append(outgoing.no_chat_template(request.id))
 
     def _watch(self, job: OpenJob, now: float) -> None:
-        if now >= self._deadline(job):
+        if job.declined and now >= job.held_until:
+            self.finish(job, job.declined)
+        elif now >= self._deadline(job):
             limit = self._timing.job_deadline
             self._fail(job, DeadlineError(f"the job was not answered within {limit:g} seconds"))
         elif now >= self._give_up_at:

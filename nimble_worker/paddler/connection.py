@@ -4,17 +4,19 @@ import asyncio
 import hashlib
 import re
 import traceback
+from collections.abc import Sequence
 
 from websockets.asyncio.client import ClientConnection
 
-from nimble_worker.decisions.errors import NimbleError, ScoringError
+from nimble_worker.decisions.errors import FingerprintMismatchError, NimbleError, ScoringError
+from nimble_worker.decisions.job import Question
 from nimble_worker.logs import log
 from nimble_worker.paddler import incoming
 from nimble_worker.paddler.agent_state import AgentState, OpenJob, Release, Score
 from nimble_worker.paddler.changes import Changes
 from nimble_worker.paddler.dialect import Dialect
 from nimble_worker.paddler.model_host import ModelHost
-from nimble_worker.paddler.prompts import job_in
+from nimble_worker.paddler.prompts import exchange_in, pin_in
 from nimble_worker.paddler.reply import Reply
 from nimble_worker.paddler.timing import Timing
 
@@ -27,10 +29,12 @@ class Connection:
         host: ModelHost,
         name: str | None,
         timing: Timing,
+        questions: Sequence[Question] | None,
     ) -> None:
         self._socket = socket
         self._dialect = dialect
         self._host = host
+        self._questions = questions
         self._clock = asyncio.get_running_loop().time
         self._state = AgentState(dialect, host.state, name, timing, self._clock())
         self._events = Changes()
@@ -104,10 +108,13 @@ class Connection:
                     )
 
     async def _answer(self, open_job: OpenJob) -> None:
+        prompt = open_job.prompt
         try:
-            job = await asyncio.to_thread(job_in, open_job.prompt)
-            result = await self._host.score(job)
-            reply = Reply(await asyncio.to_thread(result.to_json), result.usage.input_tokens)
+            exchange, pin = await asyncio.to_thread(
+                lambda: (exchange_in(prompt, self._questions), pin_in(prompt))
+            )
+            result = await self._host.score(exchange.job, pin)
+            reply = Reply(await asyncio.to_thread(exchange.reply, result), result.usage.input_tokens)
         except NimbleError as error:
             reply = Reply.of_error(error)
         except Exception as error:
@@ -115,7 +122,10 @@ class Connection:
             kind, where = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
             log.error("unexpected failure", kind=kind, traceback=where)
             reply = Reply.of_error(ScoringError(f"the worker failed unexpectedly ({kind})"))
-        self._state.finish(open_job, reply)
+        if reply.outcome == FingerprintMismatchError.code:
+            self._state.decline(open_job, reply, self._clock())
+        else:
+            self._state.finish(open_job, reply)
         self._events.announce()
 
 

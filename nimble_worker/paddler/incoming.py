@@ -7,7 +7,7 @@ reply. The desired state is read strictly, since half-understood settings are wo
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from nimble_worker.paddler.desired_state import DesiredState
@@ -20,26 +20,25 @@ class _Payload(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore", frozen=True)
 
 
+class Grammar(_Payload):
+    type: str
+    schema_text: str = Field(default="", alias="schema")
+
+
 class RawPrompt(_Payload):
     """`ContinueFromRawPrompt`."""
 
     raw_prompt: str
-
-
-class ContentPart(_Payload):
-    type: str
-    text: str = ""
-
-
-class Message(_Payload):
-    role: str
-    content: str | list[ContentPart]
+    grammar: Grammar | None = None
 
 
 class Conversation(_Payload):
     """`ContinueFromConversationHistory`."""
 
-    conversation_history: list[Message]
+    # Read by the same conversion as OpenAI's messages.
+    conversation_history: list[Any]
+    grammar: Grammar | None = None
+    tools: list[Any] | None = None
 
 
 Prompt = RawPrompt | Conversation

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
-from nimble_worker.decisions.errors import ModelError, NimbleError, UnavailableError
+from nimble_worker.decisions.errors import FingerprintMismatchError, ModelError, NimbleError, UnavailableError
 from nimble_worker.decisions.job import Job, parse_job
 from nimble_worker.decisions.result import Result
 from nimble_worker.decisions.scorer import Progress, Scorer
@@ -51,12 +51,14 @@ class ModelHost:
             else:
                 await self.changes.wait(until=self.state.next_load_at)
 
-    async def score(self, job: Job) -> Result:
+    async def score(self, job: Job, pin: str | None = None) -> Result:
         """Score on the wanted model. A job dispatched just before a swap waits for the new one."""
         while self._scorer is None or not self.state.is_serving:
             if obstacle := self.state.obstacle:
                 raise UnavailableError(obstacle)
             await self.changes.wait()
+        if pin is not None and pin != (own := self._scorer.fingerprint.id):
+            raise FingerprintMismatchError.between(pin, own)
         # Cancelling this task cancels the future, which drops the job if it has yet to start.
         pending = self._scorer.submit(job, max_prompt_tokens=self.state.max_prompt_tokens)
         return await asyncio.wrap_future(pending)

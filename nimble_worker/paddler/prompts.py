@@ -1,25 +1,60 @@
 """Finding the job in one of Paddler's prompt requests."""
 
+from collections.abc import Sequence
+
+from nimble_worker.decisions.conversations import Exchange, exchange_from
 from nimble_worker.decisions.errors import InvalidJobError
-from nimble_worker.decisions.job import Job, parse_job
-from nimble_worker.paddler.incoming import Conversation, Prompt, RawPrompt
+from nimble_worker.decisions.job import Question, parse_job
+from nimble_worker.decisions.schemas import Form, form_from
+from nimble_worker.decisions.strict_json import parse_json
+from nimble_worker.paddler.incoming import Grammar, Prompt, RawPrompt
+
+# The key under which the fleet client names the only fingerprint that may score its job.
+PIN_KEY = "pinned_fingerprint"
 
 
-def job_in(prompt: Prompt) -> Job:
+def exchange_in(prompt: Prompt, questions: Sequence[Question] | None) -> Exchange:
+    """`questions` are asked of plain text."""
+    form = _form(prompt.grammar)
     if isinstance(prompt, RawPrompt):
-        return parse_job(prompt.raw_prompt)
-    return parse_job(_last_user_text(prompt))
+        return _raw_exchange(prompt.raw_prompt, form, questions)
+    if prompt.tools:
+        raise InvalidJobError(("tools",), "are not supported; give the schema as a json_schema grammar")
+    return exchange_from(
+        prompt.conversation_history, form=form, questions=questions, location=("conversation_history",)
+    )
 
 
-def _last_user_text(conversation: Conversation) -> str:
-    for message in reversed(conversation.conversation_history):
-        if message.role != "user":
-            continue
-        if isinstance(message.content, str):
-            return message.content
-        if any(part.type != "text" for part in message.content):
-            raise InvalidJobError(
-                ["conversation_history"], "the last user message holds an image; only text can be classified"
-            )
-        return "".join(part.text for part in message.content)
-    raise InvalidJobError(["conversation_history"], "there is no user message to hold a job")
+def pin_in(prompt: Prompt) -> str | None:
+    if not isinstance(prompt, RawPrompt) or f'"{PIN_KEY}"' not in prompt.raw_prompt:
+        return None
+    try:
+        document = parse_json(prompt.raw_prompt)
+    except InvalidJobError:
+        return None
+    pin = document.get(PIN_KEY) if isinstance(document, dict) else None
+    if not isinstance(pin, str | None):
+        raise InvalidJobError((PIN_KEY,), "must be a fingerprint's id")
+    return pin
+
+
+def _raw_exchange(text: str, form: Form | None, questions: Sequence[Question] | None) -> Exchange:
+    if form is None and not questions:
+        return Exchange(parse_job(text))
+    at = ("raw_prompt",)
+    try:
+        return exchange_from([{"role": "user", "content": text}], form=form, questions=questions, location=at)
+    except InvalidJobError as error:
+        if error.location[:1] != at:
+            raise
+        # The client sent no message, so the path into one would mislead it.
+        raise type(error)(at, error.reason) from None
+
+
+def _form(grammar: Grammar | None) -> Form | None:
+    if grammar is None:
+        return None
+    if grammar.type != "json_schema":
+        raise InvalidJobError(("grammar", "type"), 'must be "json_schema": this worker generates no text')
+    at = ("grammar", "schema")
+    return form_from(parse_json(grammar.schema_text, at), at)

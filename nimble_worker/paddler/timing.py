@@ -16,6 +16,9 @@ class Timing:
     quiet_before_leaving: float = 1.0
     # Below the 30 seconds that Kubernetes allows by default between SIGTERM and SIGKILL.
     drain_grace: float = 25.0
+    # How long a job pinned to another fingerprint keeps its slot. Paddler picks the least busy
+    # worker, and always the same one of equals: without this, a retry would come straight back.
+    decline_hold: float = 0.1
     first_retry: float = 0.5
     longest_reconnect: float = 15.0
     longest_load_retry: float = 60.0

@@ -1,10 +1,14 @@
 import os
 import shutil
+import subprocess
+from contextlib import suppress
 
+import httpx
 import pytest
 
-from tests.paddler.fakes import FakeWorker
-from tests.paddler.real_balancer import RealBalancer
+from tests.paddler.fakes import FakeWorker, eventually
+from tests.paddler.real_balancer import RealBalancer, free_addresses
+from tests.support import command
 
 
 @pytest.fixture
@@ -45,3 +49,48 @@ def start_worker():
     yield start
     for worker in started:
         worker.close()
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts processes that end with the test. Each one's standard error is in its `log_path`."""
+    started = []
+
+    def start(arguments, **options):
+        log_path = tmp_path / f"process-{len(started)}.log"
+        with log_path.open("w") as log:
+            started.append(subprocess.Popen(arguments, stderr=log, **options))
+        started[-1].log_path = log_path
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def start_gateway(spawn):
+    def start(*flags, **options):
+        (address,) = free_addresses(1)
+        gateway = spawn(command("serve", "--addr", address, *flags), **options)
+        gateway.url = f"http://{address}"
+
+        def is_up():
+            assert gateway.poll() is None, gateway.log_path.read_text()
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{gateway.url}/health", trust_env=False).is_success
+
+        eventually(is_up)
+        return gateway
+
+    return start
+
+
+@pytest.fixture
+def paddler_client_python():
+    """An interpreter that has `paddler-client`, whose pins clash with this project's packages."""
+    python = shutil.which(os.environ.get("PADDLER_CLIENT_PYTHON", ""))
+    if python is None:
+        pytest.fail("PADDLER_CLIENT_PYTHON names no program; `make test-paddler` makes its environment")
+    return python

@@ -71,17 +71,20 @@ class FakeScorer:
 class FakeWorker:
     """The real agent over fake models. `before_load[name](report)` may block, report or raise."""
 
-    def __init__(self, management_addr, *, slots=2, before_load=None, **timing):
+    def __init__(
+        self, management_addr, *, slots=2, before_load=None, model="configured", questions=None, **timing
+    ):
         self.release = threading.Event()
         self.scorers = []
         self.before_load = before_load or {}
         self._agent = Agent(
             management_addr,
             load=self._load,
-            model=ModelChoice("configured"),
+            model=ModelChoice(model),
             slots=slots,
             name="tester",
             timing=replace(BRISK, **timing),
+            questions=questions,
         )
         self._runner = asyncio.Runner()
         self._loop = self._runner.get_loop()

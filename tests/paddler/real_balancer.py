@@ -14,7 +14,7 @@ from tests.paddler.fakes import PATIENCE, eventually
 
 class RealBalancer:
     def __init__(self, binary, log_path, flags):
-        self.management, self.inference, self.openai = _free_addresses(3)
+        self.management, self.inference, self.openai = free_addresses(3)
         self.log_path = log_path
         self.http = httpx.Client(
             timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
@@ -34,7 +34,12 @@ class RealBalancer:
         with connect(f"ws://{self.management}/api/v1/agent_socket/probe", proxy=None) as probe:
             self.version = json.loads(probe.recv())["Notification"]["Version"]["version"]
 
-    def kill(self):
+    def terminate(self):
+        self._process.terminate()
+
+    def kill(self, after_seconds=0):
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(after_seconds)
         self._process.kill()
         self._process.wait()
 
@@ -62,6 +67,12 @@ class RealBalancer:
             eventually(matches, seconds)
             return seen[0]
         raise AssertionError(f"expected one agent with {expected}, but last saw {seen}")
+
+    def await_slots(self, total):
+        eventually(lambda: sum(agent["slots_total"] for agent in self.get("agents")["agents"]) == total)
+
+    def busy_slots(self):
+        return sum(agent["slots_processing"] for agent in self.get("agents")["agents"])
 
     def post(self, route, body):
         reply = self.http.post(f"http://{self.inference}/api/v1/{route}", json=body).raise_for_status()
@@ -91,7 +102,7 @@ def document_in(messages):
     return json.loads("".join(token.get("Token", token.get("ContentToken")) for token in tokens))
 
 
-def _free_addresses(count):
+def free_addresses(count):
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in sockets]

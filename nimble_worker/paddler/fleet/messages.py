@@ -1,0 +1,159 @@
+"""Frames on a balancer's inference socket, in the shapes of Paddler 3 and 4 alike."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from nimble_worker.decisions import errors
+from nimble_worker.decisions.errors import InvalidJobError, NimbleError, UnavailableError
+from nimble_worker.decisions.job import MAX_JOB_SIZE, Job
+from nimble_worker.decisions.result import Result
+from nimble_worker.paddler.fleet.failures import Cause, Failure
+from nimble_worker.paddler.prompts import PIN_KEY
+
+_FIELD_STEP = re.compile(r'\[(\d+|"(?:[^"\\]|\\.)*")\]|([^.\[]+)')
+_JOB_ERRORS = {
+    kind.code: kind for kind in (InvalidJobError, errors.InvalidJsonError, errors.PromptTooLongError)
+}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A job, encoded once for all its sendings."""
+
+    request: str
+    question_ids: frozenset[str]
+    pin: str | None
+    # Of what the model reads, so that a job is known again whatever options come with it.
+    digest: bytes
+
+    @classmethod
+    def of(cls, job: Job, pin: str | None = None) -> "Parcel":
+        options = job.to_document() | ({PIN_KEY: pin} if pin else {})
+        read = _encode({key: options.pop(key) for key in ("state", "questions")})
+        text = f"{read[:-1]},{_encode(options)[1:]}"
+        # Within this limit a frame is also below Paddler's 50 MiB, however it is escaped.
+        if len(text) > MAX_JOB_SIZE:
+            raise InvalidJobError((), f"is {len(text)} characters long; the limit is {MAX_JOB_SIZE}")
+        return cls(
+            _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": text}}),
+            frozenset(question.id for question in job.questions),
+            pin,
+            hashlib.sha256(read.encode()).digest(),
+        )
+
+    def frame(self, request_id: str) -> str:
+        return f'{{"Request":{{"id":"{request_id}","request":{self.request}}}}}'
+
+
+class Done:
+    """The reply's tokens are complete."""
+
+
+def read_frame(frame: str | bytes, request_id: str) -> str | Done | Failure | None:
+    """A token, or the end of the reply. None for a frame that is not about this request."""
+    match _json_or_none(frame):
+        case {"Response": {"request_id": answered, "response": response}} if answered == request_id:
+            return _read_response(response)
+        case {"Error": {"request_id": answered, "error": {"code": int(code), "description": str(words)}}}:
+            return _balancer_failure(code, words) if answered == request_id else None
+        case {"Notification": _} | {"Response": _}:
+            return None
+    return _unusable("a frame is not one of Paddler's")
+
+
+def read_reply(text: str, parcel: Parcel) -> Result | Failure:
+    """What the joined tokens amount to. Only a whole answer to this very job is a result."""
+    match document := _json_or_none(text):
+        case {"error": {"code": str(code), "message": str(message)} as error}:
+            return _worker_failure(code, message, error)
+    try:
+        result = Result.model_validate(document)
+    except ValidationError:
+        return _unusable("it is cut off, or is not a nimble-worker's" if text else "it is empty")
+    if result.answers.keys() != parcel.question_ids:
+        return _unusable("it does not answer the job's questions")
+    if parcel.pin and parcel.pin != (found := result.fingerprint.id):
+        return Failure(Cause.FAULT, errors.FingerprintMismatchError.between(parcel.pin, found))
+    return result
+
+
+def is_decline(token: str) -> bool:
+    """A worker declines in one token, and then delays its `Done`."""
+    return token.startswith(f'{{"error":{{"code":"{errors.FingerprintMismatchError.code}"')
+
+
+def _read_response(response: object) -> str | Done | Failure:
+    match response:
+        case {"GeneratedToken": {"Token": str(text)} | {"ContentToken": str(text)}}:
+            return text
+        case {"GeneratedToken": "Done" | {"Done": _}}:
+            return Done()
+        case {"GeneratedToken": {"TokenGenerationDisabled": _}}:
+            reason = "the balancer takes no jobs while enable_embeddings is on in its desired state"
+            return Failure(Cause.FAULT, UnavailableError(reason))
+    return _unusable("it is not a nimble-worker's; classification needs a balancer of its own")
+
+
+def _balancer_failure(code: int, words: str) -> Failure:
+    if code == 502:
+        return Failure(Cause.WORKER_LOST, UnavailableError("the worker was lost while it had the job"))
+    if code == 503 and "overflow" in words:
+        return Failure(Cause.QUEUE_FULL, errors.OverloadedError("the balancer's queue is full"))
+    if code == 504 and "slot" in words:
+        return Failure(
+            Cause.UNSERVED, UnavailableError("no worker had a free slot: all are busy, or none runs")
+        )
+    cause = Cause.BALANCER_LOST if code == 503 else Cause.UNSERVED
+    return Failure(cause, UnavailableError(f"the balancer reports {code}: {words[:200]}"))
+
+
+def _worker_failure(code: str, message: str, document: dict[str, Any]) -> Failure:
+    """The error that the worker raised, as the same class with the same words."""
+    retryable = document.get("retryable") is True
+    error: NimbleError
+    match code:
+        case UnavailableError.code:
+            return Failure(Cause.UNSERVED, UnavailableError(message))
+        case errors.FingerprintMismatchError.code:
+            return Failure(Cause.DECLINED, errors.FingerprintMismatchError(message))
+        case errors.DeadlineError.code:
+            error = errors.DeadlineError(message)
+        case errors.ScoringError.code:
+            error = errors.ScoringError(message, retryable=retryable)
+        case _ if isinstance(field := document.get("field"), str):
+            kind = _JOB_ERRORS.get(code, InvalidJobError)
+            error = kind(_location_of(field), message.removeprefix(f"{field}: "))
+        case errors.DeviceError.code:
+            error = errors.DeviceError(message)
+        case _:
+            error = errors.ModelError(message) if code.startswith("model_") else NimbleError(message)
+            error.code, error.retryable = code, retryable
+    return Failure(Cause.FAULT if error.retryable else Cause.REFUSED, error)
+
+
+def _location_of(field: str) -> list[str | int]:
+    """The reverse of `InvalidJobError.field`."""
+    steps = [] if field == "job" else _FIELD_STEP.findall(field)
+    return [name or _json_or_none(bracketed) for bracketed, name in steps]
+
+
+def _unusable(reason: str) -> Failure:
+    return Failure(Cause.FAULT, UnavailableError(f"the fleet's reply is unusable: {reason}"))
+
+
+def _encode(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _json_or_none(text: str | bytes) -> Any:
+    try:
+        # The string cache would keep pieces of users' text alive.
+        return from_json(text, cache_strings="keys")
+    except ValueError:
+        return None
