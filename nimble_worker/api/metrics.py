@@ -4,7 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from starlette.requests import ClientDisconnect
 
 from nimble_worker.api.admission import Admission
@@ -17,6 +25,7 @@ _NOT_JOBS = {"unauthorized", "forbidden", "not_found", "method_not_allowed"}
 
 class Metrics:
     def __init__(self, admission: Admission) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         jobs = Counter("nimble_jobs", "Jobs, by how they ended.", ["outcome"], registry=registry)

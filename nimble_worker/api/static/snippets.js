@@ -11,6 +11,9 @@ export function curl(baseUrl, job, needsKey) {
 }
 
 export function python(baseUrl, job, needsKey) {
+  for (const [id, { type, instructions, criteria }] of Object.entries(job.questions)) {
+    if (type === "noul" && !instructions && !criteria) throw new Error(`Say what to ask in “${id}”: the SDK needs it.`);
+  }
   const key = needsKey ? ")  # reads TYPESAFE_API_KEY" : ', api_key="unused")';
   return [
     "from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk",
