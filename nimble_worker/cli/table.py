@@ -44,7 +44,7 @@ def print_result(result: Result) -> None:
 
 def _read(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
     if isinstance(answer, NoulAnswer):
-        return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul)]
+        return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
     if isinstance(answer, ChoiceAnswer):
         return answer.choice, list(answer.probabilities.items())
     levels = [level if isinstance(level, str) else json.dumps(level) for level in answer.legend.values()]
