@@ -93,6 +93,38 @@ def test_the_newest_job_goes_first_only_for_a_while_after_a_client_gave_up(leave
     assert asyncio.run(run()) == expected
 
 
+@pytest.mark.parametrize(("leavers", "queue"), [(8, 100), (9, 2)])
+def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue):
+    async def run():
+        now, gate = 0, asyncio.Semaphore(4)
+        admission = Admission(lambda: 1, 100, lambda: now)
+
+        async def ask():
+            with admission.place():
+                async with admission.turn():
+                    await gate.acquire()
+
+        await gate.acquire()
+        async with admission.turn():  # the fourth to finish, and it lets all the others line up
+            tasks = [asyncio.create_task(ask()) for _ in range(4 + leavers)]
+            await asyncio.sleep(0)
+        await asyncio.wait(tasks[:3])
+        now = 10
+        for task in tasks[4:]:
+            task.cancel()
+        await asyncio.wait(tasks[4:])
+        now = 111
+        after = admission.limit
+        now = 109
+        during = admission.limit
+        gate.release()
+        await tasks[3]
+        return [during, after, admission.limit]
+
+    # During the ten waits, after them, and within them once idle.
+    assert asyncio.run(run()) == [1 + queue, 101, 101]
+
+
 def test_a_job_cancelled_just_as_its_turn_comes_passes_the_turn_on():
     async def run():
         admission = Admission(lambda: 1, 10)
