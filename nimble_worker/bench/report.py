@@ -3,6 +3,7 @@
 import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -85,9 +86,12 @@ def peak_memory() -> int:
     """The most that this process has had resident, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "linux":
+        # Not getrusage, whose figure starts from that of the process that launched this one.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _measure(prepare: Prepare, job: str, loads: Loads, clients: int, demand: Demand | None) -> Report:
