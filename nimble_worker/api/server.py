@@ -12,12 +12,11 @@ import uvicorn
 from nimble_worker.api.access import Access
 from nimble_worker.api.app import create_app
 from nimble_worker.api.backend import Backend
+from nimble_worker.api.connections import IDLE_SECONDS, HttpConnection
 from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.logs import log
 from nimble_worker.settings import Settings
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 75
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:/\s]+)):(?P<port>[0-9]{1,5})")
 
 
@@ -35,14 +34,13 @@ class Server:
         access = Access.from_settings(settings)
         config = uvicorn.Config(
             create_app(backend, settings, access),
-            # Unlike httptools, h11 bounds the size of headers.
-            http="h11",
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         self._backend, self._uvicorn = backend, _Uvicorn(config)
         self._socket = _bound(settings.addr, access)
