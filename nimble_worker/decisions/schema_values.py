@@ -3,7 +3,6 @@
 A keyword that could make a value invalid is either honoured or refused, never passed over.
 """
 
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,6 +17,8 @@ Scalar = str | int | float | bool | None
 # References let a few lines stand for billions of parts, so the walk is bounded, not the text.
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_STEPS = 100_000
+# A long text is copied or compared each time that a reference leads to it.
+_CHARACTERS_PER_STEP = 256
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 VALUE_KEYWORDS = frozenset({"type", "enum", "const", "anyOf", "oneOf", "multipleOf", *_BOUNDS})
@@ -71,6 +72,7 @@ class SchemaReader:
             )
         if not isinstance(schema, dict):
             raise InvalidJobError(at, f"must be a schema object; {_ANSWERABLE}")
+        self._spend(_text_steps(schema.get("description")), at)
         match schema:
             case {"$ref": reference}:
                 link, target = "$ref", self._target(reference, at)
@@ -80,7 +82,7 @@ class SchemaReader:
                 return Part(schema, at, depth)
         inner = self.part(target, at, depth + 1)
         beside = {key: value for key, value in schema.items() if key != link}
-        if "type" in beside and beside["type"] == inner.keywords.get("type"):
+        if "type" in beside and _types(Part(beside, at, depth)) == _types(inner):
             del beside["type"]
         Part(beside, at, depth).allow_only(())
         return replace(inner, keywords=inner.keywords | beside)
@@ -104,8 +106,7 @@ class SchemaReader:
         types = _types(part)
         distinct: dict[tuple[bool, Scalar], Value] = {}
         for candidate in candidates:
-            # Python's True equals its 1; JSON's does not.
-            identity = (isinstance(candidate.value, bool), candidate.value)
+            identity = _identity(candidate.value)
             if identity in distinct and "oneOf" in part.keywords:
                 raise part.refusal("has a oneOf whose alternatives overlap; use anyOf")
             if _has_type(candidate.value, types) and _within_bounds(candidate.value, part):
@@ -122,9 +123,9 @@ class SchemaReader:
             listed = keywords.get("enum", [keywords.get("const")])
             if not isinstance(listed, list) or any(isinstance(value, dict | list) for value in listed):
                 raise part.refusal("must list strings, numbers, booleans or null as its values")
-            if "const" in keywords:
-                listed = [value for value in listed if json.dumps(value) == json.dumps(keywords["const"])]
-            return [Value(value) for value in listed]
+            kept = [value for value in listed if _identity(value) == _identity(keywords.get("const", value))]
+            self._spend(len(listed) - len(kept) + sum(map(_text_steps, listed)), part.at)
+            return [Value(value) for value in kept]
         return [Value(value) for name in _types(part) or ["string"] for value in _of_type(name, part)]
 
     def _described_values(self, branch: Part) -> list[Value]:
@@ -153,6 +154,15 @@ class SchemaReader:
             raise InvalidJobError(
                 at, f"brings the schema past the limit of {MAX_SCHEMA_STEPS} keywords and values"
             )
+
+
+def _identity(value: Scalar) -> tuple[bool, Scalar]:
+    """Python's True equals its 1; JSON's does not."""
+    return isinstance(value, bool), value
+
+
+def _text_steps(value: object) -> int:
+    return len(value) // _CHARACTERS_PER_STEP if isinstance(value, str) else 0
 
 
 def _types(part: Part) -> list[str]:

@@ -180,3 +180,26 @@ def test_the_default_model_fills_in_a_plain_pydantic_model_sensibly(real_model):
         category="billing", wants_refund=True
     )
     assert decide("The app crashes when I open settings.") == Ticket(category="technical", wants_refund=False)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"const": 0, "enum": list(range(2000))},
+        {"const": 0, "description": "long " * 100_000},
+        {"const": "long " * 100_000},
+    ],
+    ids=["values that const rules out", "a description", "a value"],
+)
+def test_whatever_references_make_it_read_again_counts_toward_the_limit(target):
+    def repeated(times):
+        return {"$defs": {"a": target}, "anyOf": [{"const": "other"}, *[{"$ref": "#/$defs/a"}] * times]}
+
+    assert len(form_from(repeated(2)).questions[0].options) == 2
+    with pytest.raises(InvalidJobError, match="limit of 100000 keywords and values"):
+        form_from(repeated(100))
+
+
+def test_a_const_picks_from_an_enum_by_jsons_equality():
+    schema = {"anyOf": [{"const": 1.0, "enum": [True, "1", 1]}, {"const": "other"}]}
+    assert [option.key for option in form_from(schema).questions[0].options] == ["1", "other"]
