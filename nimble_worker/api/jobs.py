@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from nimble_worker.decisions.result import Result
 
 FINGERPRINT_HEADER = "X-Nimble-Fingerprint"
 FINGERPRINT_PATTERN = "^[0-9a-f]{16}$"
+_LARGE_BODY_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Jobs:
     def __init__(self, backend: Backend, *, max_queue: int, deadline_seconds: float) -> None:
         self._backend, self._deadline_seconds = backend, deadline_seconds
         self._admission = Admission(lambda: backend.capacity, max_queue)
+        self._large_bodies = ThreadPoolExecutor(1, "nimble-decode")
         self.metrics = Metrics(self._admission)
 
     async def respond(self, request: Request, decode: Decode) -> Response:
@@ -50,10 +53,11 @@ class Jobs:
             return await _while_connected(request, self._answer(body, decode, pinned))
 
     async def _answer(self, body: Body, decode: Decode, pinned: str | None) -> Response:
-        call = await asyncio.to_thread(lambda: decode(body.decompressed()))
         try:
-            async with asyncio.timeout(self._deadline_seconds), self._admission.turn():
-                result = await self._backend.answer(call.job, fingerprint=pinned)
+            async with asyncio.timeout(self._deadline_seconds):
+                call = await self._decoded(body, decode)
+                async with self._admission.turn():
+                    result = await self._backend.answer(call.job, fingerprint=pinned)
         except TimeoutError:
             raise DeadlineError(
                 f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
@@ -62,6 +66,12 @@ class Jobs:
         response.headers[FINGERPRINT_HEADER] = result.fingerprint.id
         self.metrics.input_tokens.inc(result.usage.input_tokens)
         return response
+
+    async def _decoded(self, body: Body, decode: Decode) -> Call:
+        """A large body can take seconds to check, so those wait for one thread and leave the rest free."""
+        data = body.data if body.encoding == "identity" else await asyncio.to_thread(body.decompressed)
+        threads = self._large_bodies if len(data) > _LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, decode, data)
 
 
 def _pinned(request: Request) -> str | None:

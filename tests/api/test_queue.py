@@ -3,7 +3,9 @@ import threading
 
 import pytest
 
+from nimble_worker.api import jobs
 from nimble_worker.api.admission import Admission
+from nimble_worker.decisions.job import parse_job
 from tests.api.rig import PATIENCE, Running, eventually, job, refusal, status_on
 
 
@@ -48,8 +50,28 @@ def test_a_running_job_whose_client_has_gone_is_stopped(api, scorer):
     assert api.post(job()).status_code == 200
 
 
+def test_large_bodies_are_checked_one_at_a_time_and_hold_up_no_small_one(api, monkeypatch):
+    begun, may_finish = [], threading.Event()
+
+    def slow_if_large(body):
+        if len(body) > 2**18:
+            begun.append(len(body))
+            may_finish.wait(2 * PATIENCE)
+        return parse_job(body)
+
+    monkeypatch.setattr(jobs, "parse_job", slow_if_large)
+    # More than the threads that asyncio has on any machine.
+    large = [api.begin(job("x" * 2**18)) for _ in range(33)]
+    try:
+        eventually(lambda: begun and api.metric("nimble_jobs_in_flight") == 33)
+        assert (api.post(job()).status_code, len(begun)) == (200, 1)
+    finally:
+        may_finish.set()
+    assert {status_on(connection) for connection in large} == {200}
+
+
 def test_a_job_past_its_deadline_is_stopped_and_says_so(serve, scorer):
-    assert refusal(serve(job_deadline_seconds=0.05).post(job("hold"))) == (504, "deadline_exceeded")
+    assert refusal(serve(job_deadline_seconds=0.5).post(job("hold"))) == (504, "deadline_exceeded")
     assert scorer.held[0][0].cancelled()
 
 
