@@ -1,7 +1,7 @@
 """Nimble's shapes, with random weights, beside transformers and Flide, as JSON lines: `make bench-gpu`.
 
 Every GPU switch is tried, for its speed, its error and its bits. One that fails is reported, and
-the rest go on. The fp32 reference needs a card of 48 GB or more, and the folders 100 GB of disk.
+the rest go on. The fp32 reference needs a card of 48 GB or more, and the folders 120 GB of disk.
 """
 
 import argparse
@@ -11,11 +11,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import PEERS, Ours, Peer, Products, emit, largest_gap, race
+from benchmarks.harness import PEERS, Ours, Peer, Products, emit, in_own_process, largest_gap, race
 from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
-from nimble_worker.engine.devices import gpu_memory_in_use
+from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 from nimble_worker.models.cards import find_card
 from nimble_worker.settings import GPU_TUNINGS
 from tests import tiny_models
@@ -25,10 +26,10 @@ GPU_VARIANTS = [
     {"lanes": 2},
     {"lanes": 3},
     *({"gpu_tuning": name} for name in GPU_TUNINGS),
-    {"gpu_tuning": "fused-projections,cuda-graphs"},
-    {"gpu_tuning": "fused-projections,long-branches", "lanes": 2},
+    {"gpu_tuning": "fused-projections,blocks-64,cuda-graphs"},
+    {"gpu_tuning": "fused-projections,blocks-64", "lanes": 2},
 ]
-CHECKED_JOBS = 2
+WARM_UPS = CHECKED_JOBS = 2
 
 
 def run(options, scratch):
@@ -42,57 +43,61 @@ def run(options, scratch):
     # Token ids are drawn directly. This tokenizer only names the head's rows.
     (folder / "tokenizer.json").write_text(json.dumps(tiny_models.byte_tokenizer()))
 
-    def load(**variant):
-        return Ours(folder, device, openings=[RANDOM_OPENING], cache_dir=scratch, **variant)
-
     plans = {
-        s: [TokenWorkload.parse(s).plan(n, RANDOM_OPENING) for n in range(options.jobs + 2)]
-        for s in options.shapes
+        shape: [TokenWorkload.parse(shape).plan(n, RANDOM_OPENING) for n in range(WARM_UPS + options.jobs)]
+        for shape in options.shapes
     }
-    with closing(load()) as ours:
-        codes = list(ours.layout.code_ids)
-    with closing(Products(ours)) as products:
-        floors = {shape: race({"floor": products}, jobs, 2)[0]["floor"] for shape, jobs in plans.items()}
-    emit(device=ours.device.model, floor_ms=floors)
-    with closing(
-        Peer(options.python, "with_transformers.py", folder, codes=codes, device=device)
-    ) as reference:
-        expected = {
-            s: [reference.score(plan)[1] for plan in jobs[2 : 2 + CHECKED_JOBS]] for s, jobs in plans.items()
-        }
+    ours = partial(Ours, folder, device, openings=[RANDOM_OPENING], cache_dir=scratch)
+    model, codes, floors = in_own_process(measure_floors, ours, plans)
+    emit(device=model, floor_ms=floors)
 
-    def measure(name, start):
-        before = gpu_memory_in_use() if device == "cuda" else 0
+    peer = {"folder": folder, "codes": codes, "device": device}
+    transformers = partial(Peer, options.python, "with_transformers.py", **peer)
+    flide = partial(Peer, options.flide_python, "with_flide.py", **peer)
+    with closing(transformers()) as reference:
+        expected = {
+            shape: [reference.score(plan)[1] for plan in jobs[WARM_UPS:][:CHECKED_JOBS]]
+            for shape, jobs in plans.items()
+        }
+    variants = [{}, {"precision": "int8"}, *(GPU_VARIANTS if device == "cuda" else GPU_VARIANTS[:1])]
+    contestants = {
+        **{f"nimble-worker {json.dumps(variant)}": partial(ours, **variant) for variant in variants},
+        "transformers bf16": partial(transformers, dtype="bfloat16"),
+        "flide": partial(flide, batch_invariant=False),
+        "flide, batch-invariant": partial(flide, batch_invariant=True),
+    }
+    for name, start in contestants.items():
         try:
-            with closing(start()) as contestant:
-                for shape, jobs in plans.items():
-                    medians, readings = race({name: contestant}, jobs, 2)
-                    emit(
-                        runner=name,
-                        shape=shape,
-                        ms=medians[name],
-                        over_floor=medians[name] / floors[shape],
-                        largest_logit_gap=largest_gap(readings[name][:CHECKED_JOBS], expected[shape]),
-                        gpu_gb=(gpu_memory_in_use() - before) / 1e9 if device == "cuda" else None,
-                        **(
-                            saturated(contestant, jobs[2:], readings[name], floors[shape])
-                            if isinstance(contestant, Ours)
-                            else {}
-                        ),
-                    )
+            in_own_process(measure, name, start, plans, floors, expected, device)
         except Exception as error:  # a switch that has never run may fail in any way
             emit(runner=name, failed=str(error)[:500])
 
-    for variant in [{}, {"precision": "int8"}, *(GPU_VARIANTS if device == "cuda" else GPU_VARIANTS[:1])]:
-        measure(f"nimble-worker {json.dumps(variant)}", lambda variant=variant: load(**variant))
-    peer = {"folder": folder, "codes": codes, "device": device}
-    measure(
-        "transformers bf16", lambda: Peer(options.python, "with_transformers.py", dtype="bfloat16", **peer)
-    )
-    for name, invariant in (("flide", False), ("flide, batch-invariant", True)):
-        measure(
-            name, lambda on=invariant: Peer(options.flide_python, "with_flide.py", batch_invariant=on, **peer)
-        )
+
+def measure_floors(start, plans):
+    ours = start()
+    ours.close()
+    products = {"floor": Products(ours)}
+    floors = {shape: race(products, jobs, WARM_UPS)[0]["floor"] for shape, jobs in plans.items()}
+    return ours.device.model, list(ours.layout.code_ids), floors
+
+
+def measure(name, start, plans, floors, expected, device):
+    with closing(start()) as contestant:
+        for shape, jobs in plans.items():
+            medians, readings = race({name: contestant}, jobs, WARM_UPS)
+            row = {
+                "ms": medians[name],
+                "over_floor": medians[name] / floors[shape],
+                "largest_logit_gap": largest_gap(readings[name][:CHECKED_JOBS], expected[shape]),
+            }
+            if isinstance(contestant, Ours):
+                row |= saturated(contestant, jobs[WARM_UPS:], readings[name], floors[shape])
+            emit(
+                runner=name,
+                shape=shape,
+                **row,
+                gpu_gb=gpu_memory_in_use() / 1e9 if device == "cuda" else None,
+            )
 
 
 def saturated(ours, plans, alone, floor_ms):

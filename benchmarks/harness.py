@@ -1,9 +1,11 @@
 """What the benchmarks share: our engine and the peers behind one call, on the same token rows."""
 
 import json
+import multiprocessing
 import statistics
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from nimble_worker.engine.cpu import usable_cores
@@ -89,6 +91,12 @@ def race(contestants, plans, warm_ups=1):
                 time.sleep(0.05)  # for threads that spin a little after their work
     medians = {name: 1000 * statistics.median(s for s, _ in run[warm_ups:]) for name, run in runs.items()}
     return medians, {name: [readings for _, readings in run[warm_ups:]] for name, run in runs.items()}
+
+
+def in_own_process(function, *arguments):
+    """So that its memory is its own, and all of it is given back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def rows_of(readings):

@@ -4,8 +4,6 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import SMOL, Ours, checkpoint_folder, emit, race
+from benchmarks.harness import SMOL, Ours, checkpoint_folder, emit, in_own_process, race
 from nimble_worker import Classifier
 from nimble_worker.bench.report import peak_memory
 from nimble_worker.bench.workload import TextWorkload
@@ -80,7 +78,7 @@ def growth():
     for model in (SMALL, "flan-t5-base"):
         usual = None
         for words, questions in ((100, 5), (1000, 5), (100, 50)):
-            found = in_own_process("one_size", model, words, questions)
+            found = in_own_process(one_size, model, words, questions)
             usual = usual or found
             ratios = {f"{key}_ratio": found[key] / usual[key] for key in found}
             emit(part="growth", model=model, words=words, questions=questions, **found, **ratios)
@@ -139,7 +137,7 @@ def conversion():
     """The peak memory of a build, the interpreter included, against the weights in 16 bits."""
     for model, bytes_each in ((SMALL, 2), (SMOL, 2), ("flan-t5-base", 4)):
         half_mb = (checkpoint_folder(model) / "model.safetensors").stat().st_size * 2 / bytes_each / 1e6
-        peak_mb = in_own_process("one_build", model)
+        peak_mb = in_own_process(one_build, model)
         emit(part="conversion", model=model, weights_mb=half_mb, peak_mb=peak_mb, ratio=peak_mb / half_mb)
 
 
@@ -149,11 +147,6 @@ def one_build(model):
             recipe_for(model_settings(model=model)), Target("cpu", "fp32"), Path(scratch), ignore_progress
         )
     return peak_memory() / 1e6
-
-
-def in_own_process(function, *arguments):
-    code = f"import json, benchmarks.scaling as s; print(json.dumps(s.{function}(*{arguments!r})))"
-    return json.loads(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from nimble_worker.decisions.answers import answer_job
-from nimble_worker.decisions.errors import UnavailableError
+from nimble_worker.decisions.errors import ModelAccessError, UnavailableError
 from nimble_worker.decisions.job import Content, Job, job_from
 from nimble_worker.decisions.question_sets import load_questions
 from nimble_worker.decisions.result import Fingerprint, Result, Usage
@@ -22,7 +23,7 @@ from nimble_worker.models.built import LoadableModel
 from nimble_worker.models.cards import find_card
 from nimble_worker.models.files import ignore_progress
 from nimble_worker.models.resolve import device_wanted, open_model
-from nimble_worker.settings import ModelSettings, model_settings
+from nimble_worker.settings import GRAPH_TUNINGS, ModelSettings, model_settings
 
 PathLike = str | os.PathLike[str]
 
@@ -72,10 +73,13 @@ class Classifier:
             model=model, revision=revision, layout=layout, adapter=adapter, device=device,
             precision=precision, threads=threads, lanes=lanes, gpu_tuning=gpu_tuning, cache_dir=cache_dir,
         )  # fmt: skip
-        found = choose_device(device_wanted(settings))
-        check_tunings(settings.tunings, found, lanes)
-        _suggest_nimble(settings, found)
-        self._model = loaded = open_model(settings, found.kind, on_progress or ignore_progress)
+        try:
+            found = choose_device(device_wanted(settings))
+            check_tunings(settings.tunings, found.kind, lanes)
+            _suggest_nimble(settings, found)
+            self._model = loaded = open_model(settings, found.kind, on_progress or ignore_progress)
+        except OSError as error:
+            raise ModelAccessError(f"cannot read the model: {error}") from error
         graph = Graph(loaded.graph_path, loaded.kind, loaded.layout.max_prompt_tokens, loaded.layout.openings)
         self._engine = Engine(graph, found, threads=threads, lanes=lanes, tunings=settings.tunings)
         self._fingerprint = _fingerprint(loaded, found, settings, self._engine.threads)
@@ -115,17 +119,14 @@ class Classifier:
         ticket = _Ticket()
         try:
             checked = job if isinstance(job, Job) else job_from(job)
-            with self._closing:
-                if self._closed:
-                    raise UnavailableError("this classifier has been closed")
-                self._workers.submit(self._settle, ticket, checked, max_prompt_tokens)
+            self._queue(partial(self._settle, ticket, checked, max_prompt_tokens))
         except Exception as error:
             ticket.set_exception(error)
         return ticket
 
     def warm_up(self) -> None:
         """Run the largest shape, so that a device too small for it fails now and not under load."""
-        self._engine.try_largest()
+        self._queue(self._engine.try_largest).result()
 
     def close(self) -> None:
         """Finish the jobs already submitted, then free the model."""
@@ -140,6 +141,12 @@ class Classifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _queue(self, work: Callable[[], None]) -> Future[None]:
+        with self._closing:
+            if self._closed:
+                raise UnavailableError("this classifier has been closed")
+            return self._workers.submit(work)
 
     def _settle(self, ticket: _Ticket, job: Job, max_prompt_tokens: int | None) -> None:
         layout = self._model.layout
@@ -179,7 +186,9 @@ def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, 
         layout=model.layout.version,
         calibration=model.calibration.digest[:_DIGEST_CHARACTERS],
         precision=model.precision,
-        graph="+".join([model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings)]),
+        graph="+".join(
+            [model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings - set(GRAPH_TUNINGS))]
+        ),
         runtime=RUNTIME_VERSION,
         device=f"{device.kind}: {device.model}" + (f", {threads} threads" if threads_matter else ""),
     )

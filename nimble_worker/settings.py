@@ -15,7 +15,8 @@ from nimble_worker.logs import log
 
 _PREFIX = "NIMBLE_"
 
-GPU_TUNINGS = ("fused-projections", "long-branches", "flash-blocks", "cuda-graphs", "exact-norm")
+GRAPH_TUNINGS = ("fused-projections", "exact-norm")  # built into the graph; the others act at run time
+GPU_TUNINGS = (*GRAPH_TUNINGS, "long-branches", "blocks-64", "blocks-256", "cuda-graphs")
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=1024)]

@@ -1,7 +1,9 @@
 import random
 import threading
+import weakref
 
 import numpy as np
+import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -115,9 +117,31 @@ def test_bad_arguments_are_refused_by_name(classifier, tiny_qwen):
         Classifier(tiny_qwen, layout="labels")
 
 
+@pytest.mark.parametrize("failing", ["a run", "the load"])
+def test_a_kept_error_does_not_keep_the_model(tiny_llama, monkeypatch, failing):
+    sessions = weakref.WeakSet()
+
+    def fail(session, *_):
+        sessions.add(session)
+        raise RuntimeError("out of memory")
+
+    def load_and_run():
+        if failing == "the load":
+            monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", fail)
+        with Classifier(tiny_llama, device="cpu") as loaded:
+            monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", fail)
+            loaded.warm_up()
+
+    with pytest.raises(ScoringError) as kept:
+        load_and_run()
+    assert ("out of memory" in str(kept.value), len(sessions)) == (True, 0)
+
+
 def test_a_closed_classifier_says_so(tiny_t5):
     with Classifier(tiny_t5, device="cpu") as closed:
         closed.warm_up()
     closed.close()
     with pytest.raises(UnavailableError, match="closed"):
         closed.classify("text", "sentiment")
+    with pytest.raises(UnavailableError, match="closed"):
+        closed.warm_up()

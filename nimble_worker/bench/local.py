@@ -47,7 +47,7 @@ class LocalSubject:
         self._settings, self._workload = settings, workload
         self.device = choose_device(device_wanted(settings))
         self.threads = settings.threads or usable_cores()
-        check_tunings(settings.tunings, self.device, settings.lanes)
+        check_tunings(settings.tunings, self.device.kind, settings.lanes)
 
     @contextmanager
     def built(self, on_progress: OnProgress, *, random_weights: bool) -> Iterator[Built]:

@@ -11,7 +11,7 @@ from nimble_worker.bench.loads import Loads, Prepare
 from nimble_worker.bench.local import Built, LocalSubject
 from nimble_worker.bench.remote import RemoteSubject
 from nimble_worker.bench.statistics import Capacity, Latency, size_fleet
-from nimble_worker.engine.devices import gpu_memory_in_use
+from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 
 _SHARES_OF_SATURATION = (0.2, 0.4, 0.6, 0.75, 0.9)
 

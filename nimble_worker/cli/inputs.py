@@ -23,4 +23,6 @@ def read_job(text: str | None, questions: str | None, job_file: str | None) -> J
 
 
 def _standard_input() -> str:
+    if sys.stdin is None:
+        raise SettingsError("standard input is closed")
     return decode_text(sys.stdin.buffer.read(), "standard input")

@@ -40,7 +40,7 @@ def _root(
 def main() -> None:
     try:
         app(prog_name="nimble-worker")
-    except NimbleError as error:
+    except (NimbleError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         is_input = isinstance(error, InvalidJobError | SettingsError | ModelNotFoundError)
         sys.exit(INVALID_INPUT if is_input else FAILURE)

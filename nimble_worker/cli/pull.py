@@ -20,7 +20,9 @@ def pull(
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress
+    from nimble_worker.decisions.text_files import user_path
     from nimble_worker.engine.devices import choose_device
+    from nimble_worker.engine.lanes import check_tunings
     from nimble_worker.models.recipe import recipe_for
     from nimble_worker.models.resolve import finished_folder, target_for
     from nimble_worker.models.store import cached_build, export_build
@@ -28,11 +30,12 @@ def pull(
     if finished_folder(settings):
         raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
     device = choose_device("auto").kind if settings.device == "auto" else settings.device
+    check_tunings(settings.tunings, device, settings.lanes)
     with loading_progress() as on_progress:
         recipe = recipe_for(settings, on_progress, refresh=True)
         target = target_for(recipe, settings, device)
         if output:
-            export_build(recipe, target, output, on_progress)
+            export_build(recipe, target, user_path(output), on_progress)
         else:
             output, _ = cached_build(recipe, target, settings.cache_dir, on_progress)
     print(output)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any, Literal
 
 from nimble_worker.decisions.errors import InvalidJobError, Location
@@ -10,6 +12,12 @@ from nimble_worker.decisions.strict_json import parse_json, plain_json
 MAX_OPTIONS = 255
 MAX_QUESTIONS = 1024
 MAX_JOB_SIZE = 8 * 2**20
+
+_OTHER_NAMES = {
+    "instructions": ("question", "description", "prompt", "text"),
+    "criteria": ("options", "choices", "levels"),
+}
+_MOST_KEYS_COMPARED = 16
 
 Content = str | Mapping[str, Any] | Sequence[Any]
 Kind = Literal["noul", "choice", "score"]
@@ -101,6 +109,7 @@ def _question(name: str, body: object) -> Question:
     kind, instructions = body.get("type"), body.get("instructions")
     if kind not in ("noul", "choice", "score"):
         raise InvalidJobError((*at, "type"), 'must be "noul", "choice" or "score"')
+    _refuse_misspelling(body, at)
     if instructions is not None:
         _worded(instructions, (*at, "instructions"))
     at_criteria = (*at, "criteria")
@@ -108,6 +117,14 @@ def _question(name: str, body: object) -> Question:
     if not 1 <= len(options) <= MAX_OPTIONS:
         raise InvalidJobError(at_criteria, f"has {len(options)} options; a {kind} takes 1 to {MAX_OPTIONS}")
     return Question(name, kind, instructions, tuple(options))
+
+
+def _refuse_misspelling(body: dict[str, Any], at: Location) -> None:
+    """Unknown keys are ignored, but ignoring a slip for a missing field would ask another question."""
+    for field, other_names in _OTHER_NAMES.items():
+        for key in () if field in body else islice(body, _MOST_KEYS_COMPARED):
+            if get_close_matches(key[:20].strip().lower(), (field, *other_names), n=1, cutoff=0.8):
+                raise InvalidJobError((*at, key), f"is not a field of a question; did you mean {field}?")
 
 
 def _sides(criteria: object, at: Location) -> list[Option]:

@@ -1,23 +1,27 @@
 """Question sets: a JSON object of ids and questions, built in or in a file."""
 
+import os
 from difflib import get_close_matches
 from pathlib import Path
 
 from nimble_worker.decisions.errors import InvalidJobError, SettingsError
 from nimble_worker.decisions.job import Question, questions_from
 from nimble_worker.decisions.strict_json import parse_json
-from nimble_worker.decisions.text_files import read_text
+from nimble_worker.decisions.text_files import read_text, user_path
 
 BUILT_IN = ("triage", "moderation", "sentiment")
 
 
 def load_questions(name_or_path: str | Path) -> tuple[Question, ...]:
-    path = Path(name_or_path).expanduser()
+    path = user_path(name_or_path)
     if name_or_path in BUILT_IN:
         path = Path(__file__).with_name("presets") / f"{name_or_path}.json"
-    elif not path.exists():
-        hint = "".join(f"; did you mean {name}?" for name in get_close_matches(str(path), BUILT_IN, n=1))
-        raise SettingsError(f"questions: {path} is neither a file nor one of {', '.join(BUILT_IN)}{hint}")
+    elif not name_or_path or not os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)
+        given = str(name_or_path)[:200]
+        hint = "".join(f"; did you mean {name}?" for name in get_close_matches(given, BUILT_IN, n=1))
+        raise SettingsError(
+            f"questions: {given!r} is neither a readable file nor one of {', '.join(BUILT_IN)}{hint}"
+        )
     try:
         return questions_from(_unwrapped(parse_json(read_text(path), ("questions",))))
     except InvalidJobError as error:

@@ -1,6 +1,7 @@
 """Reads the small text files that people write by hand, however their editor saved them."""
 
 import codecs
+import os
 from pathlib import Path
 
 from nimble_worker.decisions.errors import SettingsError
@@ -12,9 +13,13 @@ _MARKS = (
 )
 
 
+def user_path(given: str | Path) -> Path:
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path's own raises on an unknown user)
+
+
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.expanduser().read_bytes(), str(path))
+        return decode_text(user_path(path).read_bytes(), str(path))
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from error
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nimble_worker.engine.packing import Arrays, blocks_for, pack_masked, pack_paged
-from nimble_worker.engine.schedule import Limits, Run, advance, schedule
+from nimble_worker.engine.schedule import Limits, Run, advance, largest_runs, schedule
 from nimble_worker.engine.session import Interrupt, Session, Tensor
 from nimble_worker.graphs.builder import CACHE_PREFIX, NEXT_SUFFIX, STATE_PREFIX
 from nimble_worker.layouts.plan import Reading, Tokens, Tree
@@ -65,15 +65,10 @@ class DecoderLane:
         reading: Reading = logits.tolist()
         return reading
 
-    def try_largest(self) -> None:
-        """The runs that need the most memory, after a past of zeros that costs nothing to compute."""
-        limits = self._limits
-        branch = (0,) * (limits.branch_tokens // limits.branches)
-        fork = limits.whole_blocks(self._max_tokens - len(branch))
-        past = limits.whole_blocks(max(0, fork - limits.prefix_tokens))
-        branches = min(limits.branches, max(1, limits.visible_tokens // max(1, fork)))
-        run = Run(past, (0,) * max(1, fork - past), (branch,) * (branches if fork else 1))
-        self._step(run, self._session.zeros(STATE_PREFIX, past=past), range(0), Interrupt())
+    def try_largest(self, interrupt: Interrupt) -> None:
+        """Each after a past of zeros, which costs nothing to compute."""
+        for run in largest_runs(self._max_tokens, self._limits):
+            self._step(run, self._session.zeros(STATE_PREFIX, past=run.past), range(0), interrupt)
 
     def _open(self, tokens: Tokens, blocks: range) -> _Opening:
         state: State = self._session.zeros(STATE_PREFIX, past=0)

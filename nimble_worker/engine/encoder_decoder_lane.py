@@ -44,9 +44,10 @@ class EncoderDecoderLane:
         ends = np.cumsum([len(branch) for branch in tree.branches])
         return [row.tolist() for row in np.split(picked, ends[:-1])]
 
-    def try_largest(self) -> None:
-        """The encoder's attention needs the most memory: every reply is a part of the prompt."""
-        self.run(Tree((0,) * self._max_tokens, ((0,),)), Interrupt())
+    def try_largest(self, interrupt: Interrupt) -> None:
+        """The prompt lists every reply, so together they are no longer than it is."""
+        longest = (0,) * self._max_tokens
+        self.run(Tree(longest, (longest,)), interrupt)
 
 
 def _pack(prompt: Tokens, trie: Trie) -> Arrays:

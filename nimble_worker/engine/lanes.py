@@ -1,12 +1,14 @@
 """A model on a device: lanes that share its weights, each running one job at a time."""
 
 import queue
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.engine.cpu import usable_cores
@@ -18,6 +20,8 @@ from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.schedule import Limits
 from nimble_worker.engine.session import Interrupt
 from nimble_worker.layouts.plan import Plan, Reading, Tokens, Tree
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Graph:
 class _Runner(Protocol):
     def run(self, tree: Tree, interrupt: Interrupt) -> Reading: ...
 
-    def try_largest(self) -> None: ...
+    def try_largest(self, interrupt: Interrupt) -> None: ...
 
 
 class Lane:
@@ -39,19 +43,21 @@ class Lane:
 
     def __init__(self, start: Callable[[], _Runner]) -> None:
         self._thread = ThreadPoolExecutor(1, "nimble-lane")
-        self._runner = self._thread.submit(start).result()
+        self._runner = self._call(start)
 
     def run(self, plan: Plan, interrupt: Interrupt) -> list[Reading]:
-        return self._thread.submit(
-            lambda: [self._runner.run(tree, interrupt) for tree in plan.trees]
-        ).result()
+        return self._call(lambda: [self._runner.run(tree, interrupt) for tree in plan.trees])
 
     def try_largest(self) -> None:
-        self._thread.submit(self._runner.try_largest).result()
+        self._call(lambda: self._runner.try_largest(Interrupt.for_trial()))
 
     def close(self) -> None:
         self._thread.shutdown()
         del self._runner
+
+    def _call(self, work: Callable[[], T]) -> T:
+        with _forgetting_frames():
+            return self._thread.submit(work).result()
 
 
 class Engine:
@@ -64,24 +70,12 @@ class Engine:
         lanes: int = 1,
         tunings: frozenset[str] = frozenset(),
     ) -> None:
-        check_tunings(tunings, device, lanes)
-        replays = "cuda-graphs" in tunings and graph.kind == "decoder"
+        check_tunings(tunings, device.kind, lanes)
         self.lanes, self.threads = lanes, threads or usable_cores()
-        runtime = Runtime(graph.path, device, self.threads, foreign=graph.kind == "rows", replays=replays)
-
-        def start() -> _Runner:
-            if graph.kind == "rows":
-                return RowsLane(runtime.session(), graph.max_tokens)
-            if graph.kind == "encoder-decoder":
-                return EncoderDecoderLane(runtime.session(), graph.max_tokens)
-            limits, paged = limits_for(device, tunings), device.kind == "cuda"
-            return DecoderLane(
-                runtime.session(), graph.openings, graph.max_tokens, limits, paged=paged, replays=replays
-            )
-
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for _ in range(lanes):
-            self._idle.put(Lane(start))
+        with _forgetting_frames():
+            for lane in _start_lanes(graph, device, self.threads, lanes, tunings):
+                self._idle.put(lane)
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:
@@ -97,7 +91,7 @@ class Engine:
             return lane.run(plan, Interrupt())
 
     def try_largest(self) -> None:
-        """Fails now if the device cannot hold the largest job. Each lane keeps the memory it took."""
+        """Fails now if the device cannot hold the largest job."""
         with ExitStack() as held:
             for _ in range(self.lanes):
                 held.enter_context(self.lane()).try_largest()
@@ -107,8 +101,42 @@ class Engine:
             self._idle.get().close()
 
 
-def check_tunings(tunings: frozenset[str], device: Device, lanes: int) -> None:
-    if tunings and device.kind != "cuda":
+def _start_lanes(
+    graph: Graph, device: Device, threads: int, count: int, tunings: frozenset[str]
+) -> list[Lane]:
+    replays = "cuda-graphs" in tunings and graph.kind == "decoder"
+    runtime = Runtime(graph.path, device, threads, foreign=graph.kind == "rows", replays=replays)
+    return list(map(Lane, [partial(_start_runner, runtime, graph, tunings)] * count))
+
+
+def _start_runner(runtime: Runtime, graph: Graph, tunings: frozenset[str]) -> _Runner:
+    """Not a closure, which even a cleared frame would keep alive, and the runtime with it."""
+    session = runtime.session()
+    if graph.kind == "rows":
+        return RowsLane(session, graph.max_tokens)
+    if graph.kind == "encoder-decoder":
+        return EncoderDecoderLane(session, graph.max_tokens)
+    limits, paged = limits_for(runtime.device, tunings), runtime.device.kind == "cuda"
+    return DecoderLane(
+        session, graph.openings, graph.max_tokens, limits, paged=paged, replays=runtime.replays
+    )
+
+
+@contextmanager
+def _forgetting_frames() -> Iterator[None]:
+    """An error's frames hold the session, and would keep its weights for as long as the error is kept."""
+    try:
+        yield
+    except Exception as error:
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
+def check_tunings(tunings: frozenset[str], device: str, lanes: int) -> None:
+    if tunings and device != "cuda":
         raise SettingsError("gpu_tuning: it applies to CUDA only, and the device is the CPU")
     if "cuda-graphs" in tunings and lanes > 1:
         raise SettingsError(
@@ -121,8 +149,8 @@ def limits_for(device: Device, tunings: frozenset[str]) -> Limits:
         # No part is then one token long: attention splits such a query's sum by the thread count.
         return Limits(block=2, prefix_tokens=2048)
     return Limits(
-        # PagedAttention takes its flash kernel only with blocks of 256.
-        block=256 if "flash-blocks" in tunings else 16,
+        # PagedAttention takes its flash kernel only with large blocks; how large depends on the heads.
+        block=256 if "blocks-256" in tunings else 64 if "blocks-64" in tunings else 16,
         prefix_tokens=8192,
         # GatedDeltaNet's fast kernel needs a mean of 32 tokens; recordings need few distinct shapes.
         branch_multiple=32 if tunings & {"long-branches", "cuda-graphs"} else 1,

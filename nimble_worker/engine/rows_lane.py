@@ -28,5 +28,5 @@ class RowsLane:
             reading += self._session.run(feed, interrupt, output="cand_logits")[0].tolist()
         return reading
 
-    def try_largest(self) -> None:
-        self.run(Tree((0,) * (self._max_tokens - 1), ((0,),)), Interrupt())
+    def try_largest(self, interrupt: Interrupt) -> None:
+        self.run(Tree((0,) * (self._max_tokens - 1), ((0,),)), interrupt)

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from nimble_worker.decisions.errors import DeviceError, ModelError, NimbleError
 from nimble_worker.engine.devices import CUDA_PROVIDER, Device
-from nimble_worker.engine.session import Session, Tensor
+from nimble_worker.engine.session import Session
+from nimble_worker.engine.shared_weights import SharedWeights
 
 RUNTIME_VERSION = f"onnxruntime {ort.__version__}"
 
@@ -33,30 +32,29 @@ class Runtime:
         replays: bool = False,
         graph: onnx.ModelProto | None = None,
     ) -> None:
-        self.device, self._threads, self._foreign, self._replays = device, threads, foreign, replays
+        self.device, self._threads, self._foreign, self.replays = device, threads, foreign, replays
         self._memory = "cuda" if device.provider == CUDA_PROVIDER else "cpu"
-        self._weights: dict[str, Tensor] = {}
+        self._weights: SharedWeights | None = None
         self._shared: ort.InferenceSession | None = None
-        self._session_per_lane = device.kind == "cuda" and not foreign
         with _loading(graph_path):
             graph = graph or onnx.load(graph_path, load_external_data=False)
+            if device.kind == "cuda" and not foreign:
+                self._weights = SharedWeights(graph.graph, graph_path.parent, self._memory)
             self._data_folder = _follow_links(graph, graph_path.parent)
-            if self._session_per_lane:
-                self._upload_weights(graph)
         self._graph, self._graph_path = graph.SerializeToString(), graph_path
 
     def session(self) -> Session:
         """On CUDA each lane has its own, and so its own stream. Elsewhere one serves them all."""
         with _loading(self._graph_path):
             inference = self._shared or self._open()
-        if not self._session_per_lane:
+        if self._weights is None:
             self._shared = inference
-        return Session(inference, self._memory, self._weights, replays=self._replays)
+        return Session(inference, self._memory, self._weights, replays=self.replays)
 
     def _open(self) -> ort.InferenceSession:
         provider: Any = self.device.provider
         if provider == CUDA_PROVIDER:
-            provider = (provider, {"use_tf32": 0, "enable_cuda_graph": int(self._replays)})
+            provider = (provider, {"use_tf32": 0, "enable_cuda_graph": int(self.replays)})
         inference = ort.InferenceSession(
             self._graph, self._options(), providers=[provider], enable_fallback=False
         )
@@ -89,24 +87,6 @@ class Runtime:
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         return options
-
-    def _upload_weights(self, model: onnx.ModelProto) -> None:
-        """Turns the stored weights into inputs, which any number of sessions can then share."""
-        graph, inline = model.graph, []
-        for tensor in graph.initializer:
-            if not tensor.external_data:
-                inline.append(tensor)
-                continue
-            self._weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(self._read(tensor), self._memory, 0)
-            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        del graph.initializer[:]
-        graph.initializer.extend(inline)
-
-    def _read(self, tensor: onnx.TensorProto) -> NDArray[Any]:
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        path, shape = self._data_folder / place["location"], tuple(tensor.dims)
-        return np.fromfile(path, dtype, int(np.prod(shape)), offset=int(place["offset"])).reshape(shape)
 
 
 def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:

@@ -17,7 +17,8 @@ class Limits:
     prefix_tokens: int
     branch_tokens: int = 1024
     branches: int = 32
-    visible_tokens: int = 2**17  # summed over the branches, as CUDA copies the prefix's keys for each
+    # CUDA's attention copies keys and values for every sequence, each as long as the longest.
+    copied_tokens: int = 2**16
     branch_multiple: int = 1
 
     def whole_blocks(self, tokens: int) -> int:
@@ -60,15 +61,31 @@ def schedule(tree: Tree, limits: Limits) -> list[Run]:
     ]
 
 
+def largest_runs(max_tokens: int, limits: Limits) -> Iterator[Run]:
+    """The run with the longest prefix, and the one with the most branches."""
+    branch = (0,) * (limits.branch_tokens // limits.branches)
+    widest = min(max_tokens, limits.copied_tokens // (limits.branches + 1))
+    for row, computed in ((max_tokens, limits.prefix_tokens), (widest, limits.block)):
+        fork = limits.whole_blocks(max(0, limits.whole_blocks(row) - len(branch)))
+        if fork:
+            past = max(0, fork - computed)
+            yield Run(past, (0,) * (fork - past), next(_pieces([branch] * limits.branches, fork, limits)))
+
+
 def _pieces(branches: Sequence[Tokens], fork: int, limits: Limits) -> Iterator[tuple[Tokens, ...]]:
-    most = min(limits.branches, max(1, limits.visible_tokens // fork))
-    piece: list[Tokens] = []
-    tokens = 0
+    def fits(piece: Sequence[Tokens]) -> bool:
+        lengths = [limits.padded(len(branch)) for branch in piece]
+        longest = fork + limits.whole_blocks(max(lengths) + limits.block - 1)
+        return (
+            len(piece) <= limits.branches
+            and sum(lengths) <= limits.branch_tokens
+            and (1 + len(piece)) * longest <= limits.copied_tokens
+        )
+
+    piece: tuple[Tokens, ...] = ()
     for branch in branches:
-        length = limits.padded(len(branch))
-        if piece and (len(piece) == most or tokens + length > limits.branch_tokens):
-            yield tuple(piece)
-            piece, tokens = [], 0
-        piece.append(branch)
-        tokens += length
-    yield tuple(piece)
+        if piece and not fits((*piece, branch)):
+            yield piece
+            piece = ()
+        piece += (branch,)
+    yield piece

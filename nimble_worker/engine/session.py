@@ -10,6 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from nimble_worker.decisions.errors import ScoringError, UnavailableError
+from nimble_worker.engine.shared_weights import SharedWeights
 
 Tensor: TypeAlias = ort.OrtValue
 Feed = Mapping[str, NDArray[Any]]
@@ -25,6 +26,13 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.options = ort.RunOptions()
+
+    @classmethod
+    def for_trial(cls) -> "Interrupt":
+        """After its runs a CPU's spare memory goes back to the system; a GPU's stays reserved."""
+        trial = cls()
+        trial.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return trial
 
     def set(self) -> None:
         self.options.terminate = True
@@ -46,10 +54,10 @@ class _Recording:
 
 class Session:
     def __init__(
-        self, inference: ort.InferenceSession, memory: str, weights: Mapping[str, Tensor], *, replays: bool
+        self, inference: ort.InferenceSession, memory: str, weights: SharedWeights | None, *, replays: bool
     ) -> None:
         self._inference, self._memory, self._weights, self._replays = inference, memory, weights, replays
-        self._inputs = {value.name: value for value in inference.get_inputs() if value.name not in weights}
+        self._inputs = {value.name: value for value in inference.get_inputs()}
         self._binding = self._new_binding()
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -126,7 +134,8 @@ class Session:
 
     def _new_binding(self) -> ort.IOBinding:
         binding = self._inference.io_binding()
-        self._bind(binding, {}, self._weights, {})
+        if self._weights:
+            self._weights.bind(binding)
         return binding
 
     def _bind(

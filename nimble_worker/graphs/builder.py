@@ -27,8 +27,7 @@ NEXT_SUFFIX = ".next"
 class Target:
     device: Device
     precision: Precision
-    fused_projections: bool = False
-    exact_norm: bool = False
+    tunings: tuple[str, ...] = ()
 
 
 class GraphBuilder:
@@ -119,7 +118,7 @@ class GraphBuilder:
 
     def linears(self, x: str, *groups: Sequence[Matrix]) -> list[str]:
         """A product for each group of matrices; with fused projections, one product and a split."""
-        if not self.target.fused_projections or len(groups) == 1:
+        if "fused-projections" not in self.target.tunings or len(groups) == 1:
             return [self.linear(x, *group) for group in groups]
         product = self.linear(x, *(matrix for group in groups for matrix in group))
         heights = (sum(matrix.height for matrix in group) for group in groups)

@@ -74,6 +74,8 @@ class SafetensorsCheckpoint:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._entries: dict[str, _Entry] = {}
         for path in paths:
+            # The library reports any file that it cannot open as missing.
+            path.open("rb").close()
             try:
                 with safe_open(path, "numpy") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)

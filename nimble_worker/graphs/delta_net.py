@@ -35,7 +35,7 @@ class DeltaNet:
             qkv, window = graph.ops(
                 2, "ms.VarlenCausalConvWithState", qkv, kernel, offsets, "", window, activation="silu"
             )
-            exact = graph.target.device == "cpu" or graph.target.exact_norm
+            exact = graph.target.device == "cpu" or "exact-norm" in graph.target.tunings
             parts = self._normalised(graph, qkv) if exact else [qkv, "", ""]
             read, memory = graph.ops(
                 2, "ms.GatedDeltaNet", *parts, offsets, decay, rate, memory, a_log, dt_bias,

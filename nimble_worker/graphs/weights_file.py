@@ -16,7 +16,8 @@ from nimble_worker.graphs.checkpoint import Floats
 WEIGHTS_FILE = "weights.bin"
 INT8_BLOCK = 32
 
-_ALIGNMENT = 64
+# What CUDA's own allocations have, and its fastest kernels expect.
+_ALIGNMENT = 256
 
 Blocks = Callable[[], Iterable[NDArray[Any]]]
 

@@ -1,6 +1,5 @@
 """Follows a recipe: reads the checkpoint, merges its adapters, and writes a built model's files."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,6 +52,7 @@ def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnPro
         layout=layout_of(recipe.architecture),
         device=target.device,
         precision=target.precision,
+        tunings=list(target.tunings),
         temperature=temperature,
         max_prompt_tokens=max_tokens,
         graph=_stored(folder / GRAPH_FILE),
@@ -83,9 +83,6 @@ def write_graph(graph: GraphBuilder, folder: Path, name: str, on_progress: OnPro
     (folder / GRAPH_FILE).write_bytes(graph.finish().SerializeToString(deterministic=True))
     with (folder / WEIGHTS_FILE).open("wb") as file:
         digest = graph.weights.write(file, lambda done: on_progress(Progress("build", name, done, size)))
-        # The small files are hashed at every load; this one must be whole before it is published.
-        file.flush()
-        os.fsync(file.fileno())
     return StoredFile(size=size, sha256=digest)
 
 

@@ -34,6 +34,7 @@ class Manifest(BaseModel):
     layout: Literal["nimble", "labels"]
     device: Device
     precision: Precision
+    tunings: list[str]
     temperature: PositiveFloat
     max_prompt_tokens: PositiveInt
     graph: StoredFile
@@ -64,14 +65,15 @@ def read_manifest(folder: Path) -> Manifest:
     return read_validated(Manifest, path)
 
 
-def check_files(folder: Path, on_progress: OnProgress, *, hash_weights: bool) -> Manifest:
+def check_files(folder: Path, on_progress: OnProgress) -> Manifest:
+    """Hashed whole: damaged weights would give other answers under the same fingerprint."""
     manifest = read_manifest(folder)
     stored = {GRAPH_FILE: manifest.graph, TOKENIZER_FILE: manifest.tokenizer, WEIGHTS_FILE: manifest.weights}
     for name, expected in stored.items():
         path = folder / name
         if not path.is_file() or path.stat().st_size != expected.size:
             raise CorruptModelError(f"{path} is missing or cut short; it should have {expected.size} bytes")
-        if (hash_weights or name != WEIGHTS_FILE) and sha256_of(path, on_progress) != expected.sha256:
+        if sha256_of(path, on_progress) != expected.sha256:
             raise CorruptModelError(f"{path} has changed since it was built; copy or pull it again")
     return manifest
 

@@ -110,7 +110,9 @@ def _translated(error: Exception, repository: str, name: str, revision: str) -> 
     if isinstance(cause, errors.RevisionNotFoundError):
         return ModelNotFoundError(f"{repository} has no revision {revision}")
     if isinstance(cause, errors.GatedRepoError) or status == 403:
-        return ModelAccessError(f"Hugging Face refused {name} of {repository}; if it is gated, set HF_TOKEN")
+        return ModelAccessError(
+            f"{repository} is not a folder, and Hugging Face refused its {name}; if it is gated, set HF_TOKEN"
+        )
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 404):
         return ModelNotFoundError(
             f"{repository} is neither a folder nor on Hugging Face; if it is private, set HF_TOKEN"

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from nimble_worker.decisions.errors import CorruptModelError, ModelNotFoundError, SettingsError
+from nimble_worker.decisions.text_files import user_path
 from nimble_worker.graphs.builder import Target
 from nimble_worker.graphs.families import GRAPH_REVISION, Architecture, architecture_from, layout_of
 from nimble_worker.layouts.labels import LabelsLayout
@@ -67,13 +68,13 @@ class Recipe:
 def recipe_for(
     settings: ModelSettings, on_progress: OnProgress = ignore_progress, *, refresh: bool = False
 ) -> Recipe:
-    hub_cache = Path(settings.cache_dir).expanduser() / "hub" if settings.cache_dir else None
+    hub_cache = user_path(settings.cache_dir) / "hub" if settings.cache_dir else None
 
     def on_hub(pin: Pin, anchor: str) -> Source:
         return HubSource(pin, anchor, hub_cache, on_progress, refresh)
 
     def source(field: str, name: str, revision: str | None, anchor: str) -> Source:
-        if (folder := Path(name).expanduser()).is_dir():
+        if (folder := user_path(name)).is_dir():
             if revision:
                 raise SettingsError(f"revision: {name} is a folder, which has no revisions")
             return FolderSource(folder.resolve())

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.decisions.text_files import user_path
 from nimble_worker.graphs.builder import Device, Target
 from nimble_worker.graphs.families import precision_for
 from nimble_worker.layouts.plan import Layout
@@ -13,19 +14,16 @@ from nimble_worker.models.files import OnProgress, ignore_progress
 from nimble_worker.models.recipe import Recipe, recipe_for
 from nimble_worker.models.store import cached_build
 from nimble_worker.models.tokenizer import FileTokenizer
-from nimble_worker.settings import ModelSettings
+from nimble_worker.settings import GRAPH_TUNINGS, ModelSettings
 
 
 def finished_folder(settings: ModelSettings) -> Path | None:
     """The model's folder, if it holds a graph already."""
     if settings.model is None or find_card(settings.model):
         return None
-    folder = Path(settings.model).expanduser()
-    return (
-        folder.resolve()
-        if any((folder / name).is_file() for name in (MANIFEST_FILE, DECISION_FILE))
-        else None
-    )
+    folder = user_path(settings.model)
+    is_finished = any((folder / name).is_file() for name in (MANIFEST_FILE, DECISION_FILE))
+    return folder.resolve() if is_finished else None
 
 
 def device_wanted(settings: ModelSettings) -> str:
@@ -43,8 +41,7 @@ def device_wanted(settings: ModelSettings) -> str:
 
 def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Target:
     precision = precision_for(recipe.architecture, device, settings.precision)
-    tunings = settings.tunings if device == "cuda" else frozenset()
-    return Target(device, precision, "fused-projections" in tunings, "exact-norm" in tunings)
+    return Target(device, precision, tuple(name for name in GRAPH_TUNINGS if name in settings.tunings))
 
 
 def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
@@ -70,15 +67,14 @@ def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgres
     for field in ("adapter", "revision"):
         if getattr(settings, field):
             raise SettingsError(f"{field}: {folder} is a finished model, which takes none")
-    if built_in := settings.tunings & {"fused-projections", "exact-norm"}:
-        raise SettingsError(
-            f"gpu_tuning: {min(built_in)} is built into a graph, so give it to `pull` instead"
-        )
+    unmet = settings.tunings & set(GRAPH_TUNINGS)
     if (folder / MANIFEST_FILE).is_file():
-        # A folder that was carried here is hashed whole: a bad copy would answer wrongly in silence.
-        model = open_built(folder, check_files(folder, on_progress, hash_weights=True))
+        manifest = check_files(folder, on_progress)
+        model, unmet = open_built(folder, manifest), unmet - set(manifest.tunings)
     else:
         model = open_bundle(folder, on_progress)
+    if unmet:
+        raise SettingsError(f"gpu_tuning: {folder} was built without {min(unmet)}; give it to `pull`")
     if settings.precision not in ("auto", model.precision):
         raise SettingsError(f"precision: that of {folder} is fixed: {model.precision}")
     if settings.layout not in (None, layout := "labels" if model.kind == "encoder-decoder" else "nimble"):

@@ -10,16 +10,17 @@ import filelock
 import platformdirs
 
 from nimble_worker.decisions.errors import CorruptModelError, ModelError, SettingsError
+from nimble_worker.decisions.text_files import user_path
 from nimble_worker.graphs.builder import Target
 from nimble_worker.logs import log
 from nimble_worker.models.build import build_model
-from nimble_worker.models.built import MANIFEST_FILE, Manifest, check_files
+from nimble_worker.models.built import MANIFEST_FILE, Manifest, check_files, read_manifest
 from nimble_worker.models.files import OnProgress, ignore_progress
 from nimble_worker.models.recipe import Recipe
 
 
 def cache_root(cache_dir: str | None) -> Path:
-    return Path(cache_dir).expanduser() if cache_dir else platformdirs.user_cache_path("nimble-worker")
+    return user_path(cache_dir) if cache_dir else platformdirs.user_cache_path("nimble-worker")
 
 
 def cached_build(
@@ -37,7 +38,7 @@ def cached_build(
             log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
             shutil.rmtree(folder, ignore_errors=True)
             _publish(folder, lambda draft: build_model(recipe, target, draft, on_progress))
-    return folder, check_files(folder, ignore_progress, hash_weights=False)
+    return folder, read_manifest(folder)
 
 
 def export_build(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
@@ -55,7 +56,7 @@ def _whole(folder: Path) -> Manifest | None:
     if not (folder / MANIFEST_FILE).is_file():
         return None
     try:
-        return check_files(folder, ignore_progress, hash_weights=False)
+        return check_files(folder, ignore_progress)
     except CorruptModelError as error:
         log.warning("the cached model is damaged", reason=str(error))
         return None

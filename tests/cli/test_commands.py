@@ -39,6 +39,8 @@ def test_the_table_has_bars_and_shows_users_text_as_text(tiny_llama, tmp_path, e
         (["classify"], b"", "give a TEXT"),
         (["classify", "text"], b"", "--questions is needed"),
         (["classify", " ", "--questions", "triage"], b"", "state: is blank"),
+        (["classify", "text", "--questions", "{" * 300], b"", "neither a readable file"),
+        (["classify", "--job", "~nobody-at-all/job.json"], b"", "cannot read"),
         (["classify", "--job", "-"], b"{", "not valid JSON at line 1"),
         (["classify", "--job", "-"], b"\xff{", "not UTF-8"),
         (["classify", "--job", "no-such.json"], b"", "cannot read no-such.json"),

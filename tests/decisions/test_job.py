@@ -49,6 +49,13 @@ def with_question(**question):
         (with_question(type=["noul"]), "questions.q.type", '"noul", "choice" or "score"'),
         (with_question(type="noul", instructions=" "), "questions.q.instructions", "blank"),
         (with_question(type="noul", criteria={"yes": "y"}), "questions.q.criteria.yes", '"true" and "false"'),
+        (
+            with_question(type="noul", instruction="So?"),
+            "questions.q.instruction",
+            "did you mean instructions",
+        ),
+        (with_question(type="noul", Question="So?"), "questions.q.Question", "did you mean instructions"),
+        (with_question(type="choice", options=["a"]), "questions.q.options", "did you mean criteria"),
         (with_question(type="choice"), "questions.q.criteria", "missing"),
         (with_question(type="choice", criteria={}), "questions.q.criteria", "0 options"),
         (with_question(type="choice", criteria=[1]), "questions.q.criteria[0]", "a string"),

@@ -8,7 +8,7 @@ from nimble_worker.engine.devices import Device, choose_device
 from nimble_worker.engine.encoder_decoder_lane import Trie
 from nimble_worker.engine.lanes import Engine, Graph, limits_for
 from nimble_worker.engine.packing import pack_paged
-from nimble_worker.engine.schedule import Limits, schedule
+from nimble_worker.engine.schedule import Limits, largest_runs, schedule
 from nimble_worker.layouts.plan import Plan, Tree
 from nimble_worker.models.files import ignore_progress
 from nimble_worker.models.resolve import open_model
@@ -92,6 +92,17 @@ def test_each_branch_finds_its_own_row_through_its_block_table(tree, limits):
             length = pasts[sequence] + end - offsets[sequence] + 1
             rows.append(tuple(cache[slot(sequence, position)] for position in range(length)))
     assert rows == [tree.prefix + branch for branch in tree.branches]
+
+
+@given(st.integers(100, 7000), st.lists(st.integers(10, 1100), min_size=1, max_size=60))
+def test_no_job_makes_cuda_copy_more_than_the_shapes_that_are_tried_first(prefix, lengths):
+    limits = limits_for(Device("cuda", ""), frozenset())
+
+    def copied(run):
+        return pack_paged(run, limits, (), 0)["block_table"].size * limits.block
+
+    tried = max(map(copied, largest_runs(8192, limits)))
+    assert max(map(copied, schedule(Tree((7,) * prefix, tuple((8,) * n for n in lengths)), limits))) <= tried
 
 
 def test_replies_that_begin_alike_share_their_nodes():

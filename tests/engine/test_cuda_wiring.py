@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nimble_worker import Classifier, DeviceError, ScoringError, SettingsError
-from nimble_worker.engine import devices
+from nimble_worker.engine import cuda_driver, devices
 from nimble_worker.settings import GPU_TUNINGS
 from tests import tiny_models
 from tests.engine import cuda_stand_in
@@ -92,9 +92,9 @@ def test_the_real_cuda_graph_passes_onnx_runtime_s_own_type_and_shape_checks(tin
 
 
 def test_asking_for_cuda_without_it_says_what_is_missing(monkeypatch, tiny_llama):
-    monkeypatch.setattr(devices, "_DRIVER", "libno-such-driver.so")
-    devices._driver.cache_clear()
-    with pytest.raises(DeviceError, match="CUDA was asked for, but no NVIDIA driver was found"):
+    monkeypatch.setattr(cuda_driver, "_LIBRARY", "libno-such-driver.so")
+    cuda_driver._driver.cache_clear()
+    with pytest.raises(DeviceError, match="ask for CUDA, but no NVIDIA driver was found"):
         Classifier(tiny_llama, device="cuda")
 
 

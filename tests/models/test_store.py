@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nimble_worker import Classifier, DeviceError, ModelError, SettingsError
-from nimble_worker.engine import devices
+from nimble_worker.engine import cuda_driver
 from nimble_worker.graphs.checkpoint import RandomCheckpoint
 from nimble_worker.graphs.families import architecture_from, precision_for
 from nimble_worker.models.cards import find_card
@@ -69,10 +69,17 @@ def test_workers_that_start_at_once_build_once(tiny_qwen, tmp_path):
     assert sum("later starts reuse it" in log for log in logs) == 1
 
 
-def test_a_cached_model_that_was_cut_short_is_built_again(tiny_llama, tmp_path):
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes(len(data))])
+def test_a_cached_model_that_was_damaged_is_built_again(tiny_llama, tmp_path, damage):
     gap_of(tiny_llama, cache_dir=tmp_path)
-    next(tmp_path.rglob("weights.bin")).write_bytes(b"cut")
+    weights = next(tmp_path.rglob("weights.bin"))
+    weights.write_bytes(damage(weights.read_bytes()))
     assert gap_of(tiny_llama, cache_dir=tmp_path) < 1e-3
+
+
+def test_a_model_that_cannot_be_read_is_the_model_s_error():
+    with pytest.raises(ModelError, match="cannot read the model"):
+        Classifier("x" * 300, device="cpu")
 
 
 def test_a_folder_that_changed_is_built_again(tiny_llama, tmp_path):
@@ -106,8 +113,8 @@ def test_an_exported_folder_that_was_copied_badly_is_refused(exported, tmp_path)
 def test_a_folder_built_for_cuda_never_runs_on_the_cpu_instead(exported, tmp_path, monkeypatch):
     carried = shutil.copytree(exported, tmp_path / "elsewhere")
     edit_json(carried / "nimble-worker.json", device="cuda")
-    monkeypatch.setattr(devices, "_DRIVER", "libno-such-driver.so")
-    devices._driver.cache_clear()
+    monkeypatch.setattr(cuda_driver, "_LIBRARY", "libno-such-driver.so")
+    cuda_driver._driver.cache_clear()
     with pytest.raises(DeviceError, match="no NVIDIA driver"):
         Classifier(carried)
     with pytest.raises(SettingsError, match="was built for cuda"):
