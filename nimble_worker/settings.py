@@ -129,7 +129,8 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     known = [*Settings.model_fields.keys() - {"version"}, "config"]
     values = {}
     for variable, value in environ.items():
-        if not variable.startswith(_PREFIX) or not value:
+        # An empty variable counts as unset, but a key that failed to arrive must not open the server.
+        if not variable.startswith(_PREFIX) or not (value or variable == f"{_PREFIX}API_KEY"):
             continue
         key = variable.removeprefix(_PREFIX).lower()
         if key in known:

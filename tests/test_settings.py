@@ -24,6 +24,7 @@ def test_flags_outrank_variables_which_outrank_the_file(tmp_path):
         ({}, {}, 'slots = "2"', "slots: Input should be a valid integer"),
         ({}, {}, "slots = true", "slots: Input should be a valid integer"),
         ({"slots": 2}, {"NIMBLE_SLOTS": "two"}, "", "NIMBLE_SLOTS: "),
+        ({}, {"NIMBLE_API_KEY": ""}, "", "NIMBLE_API_KEY: .*at least 1 character"),
         ({"slots": 0}, {}, "", "--slots: .* greater than or equal to 1"),
         ({"device": "gpu"}, {}, "", "--device: .*'auto', 'cpu' or 'cuda'"),
         ({"gpu_tuning": "turbo"}, {}, "", "--gpu-tuning: 'turbo' is not one of"),

@@ -1,4 +1,4 @@
-"""JSON that has one meaning: no repeated keys, no NaN, no lone surrogates, bounded depth."""
+"""JSON that has one meaning: no repeated keys, no NaN, no lone surrogates, bounded depth and size."""
 
 import json
 import math
@@ -10,8 +10,10 @@ from typing import Any
 from nimble_worker.decisions.errors import InvalidJobError, InvalidJsonError, Location
 
 MAX_DEPTH = 64
+MAX_VALUES = 200_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -24,7 +26,9 @@ def parse_json(text: str | bytes, location: Location = ()) -> Any:
     try:
         if isinstance(text, bytes):
             text = text.decode()
-        value = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
+        # Counted before parsing, as a few compressed kilobytes can spell millions of them.
+        too_many = _most_values(text) > MAX_VALUES and _most_values(_STRING.sub("", text)) > MAX_VALUES
+        value = None if too_many else json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
     except UnicodeDecodeError as error:
         raise InvalidJsonError(location, f"is not UTF-8 at byte {error.start}") from None
     except json.JSONDecodeError as error:
@@ -34,6 +38,8 @@ def parse_json(text: str | bytes, location: Location = ()) -> Any:
         raise InvalidJobError(location, _TOO_DEEP) from None
     except ValueError:
         raise InvalidJobError(location, "holds an integer of too many digits to read") from None
+    if too_many:
+        raise InvalidJobError(location, f"holds more than the limit of {MAX_VALUES} JSON values")
     return plain_json(value, location)
 
 
@@ -56,6 +62,11 @@ def plain_json(value: object, location: Location = ()) -> Any:
     if isinstance(value, list | tuple):
         return [plain_json(item, (*location, index)) for index, item in enumerate(value)]
     raise InvalidJobError(location, f"is of type {type(value).__name__}, which JSON cannot hold")
+
+
+def _most_values(text: str) -> int:
+    """Every value but the outermost follows one of these."""
+    return sum(map(text.count, ",[{"))
 
 
 def _object(pairs: list[tuple[str, Any]]) -> object:

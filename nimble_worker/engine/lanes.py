@@ -1,7 +1,6 @@
 """A model on a device: lanes that share its weights, each running one job at a time."""
 
 import queue
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.decisions.errors import NimbleError, SettingsError
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.decoder_lane import DecoderLane
 from nimble_worker.engine.devices import Device
@@ -56,8 +55,7 @@ class Lane:
         del self._runner
 
     def _call(self, work: Callable[[], T]) -> T:
-        with _forgetting_frames():
-            return self._thread.submit(work).result()
+        return self._thread.submit(_without_frames, work).result()
 
 
 class Engine:
@@ -73,9 +71,8 @@ class Engine:
         check_tunings(tunings, device.kind, lanes)
         self.lanes, self.threads = lanes, threads or usable_cores()
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        with _forgetting_frames():
-            for lane in _start_lanes(graph, device, self.threads, lanes, tunings):
-                self._idle.put(lane)
+        for lane in _without_frames(partial(_start_lanes, graph, device, self.threads, lanes, tunings)):
+            self._idle.put(lane)
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:
@@ -106,11 +103,10 @@ def _start_lanes(
 ) -> list[Lane]:
     replays = "cuda-graphs" in tunings and graph.kind == "decoder"
     runtime = Runtime(graph.path, device, threads, foreign=graph.kind == "rows", replays=replays)
-    return list(map(Lane, [partial(_start_runner, runtime, graph, tunings)] * count))
+    return [Lane(partial(_start_runner, runtime, graph, tunings)) for _ in range(count)]
 
 
 def _start_runner(runtime: Runtime, graph: Graph, tunings: frozenset[str]) -> _Runner:
-    """Not a closure, which even a cleared frame would keep alive, and the runtime with it."""
     session = runtime.session()
     if graph.kind == "rows":
         return RowsLane(session, graph.max_tokens)
@@ -122,17 +118,15 @@ def _start_runner(runtime: Runtime, graph: Graph, tunings: frozenset[str]) -> _R
     )
 
 
-@contextmanager
-def _forgetting_frames() -> Iterator[None]:
+def _without_frames(work: Callable[[], T]) -> T:
     """An error's frames hold the session, and would keep its weights for as long as the error is kept."""
     try:
-        yield
-    except Exception as error:
+        return work()
+    except NimbleError as error:
         link: BaseException | None = error
         while link:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
-        raise
+            link = link.with_traceback(None).__context__
+        raise error from error.__cause__
 
 
 def check_tunings(tunings: frozenset[str], device: str, lanes: int) -> None:

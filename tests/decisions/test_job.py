@@ -37,6 +37,7 @@ def with_question(**question):
         (with_state("7"), "state", "not a number"),
         (with_state("null"), "state", "missing"),
         (with_state("[" * 70 + "]" * 70), "state[0][0]", "limit of 64"),
+        (with_state(f"[{'0,' * 200_000}0]"), "job", "limit of 200000 JSON values"),
         (with_state("[" * 100_000), "job", "limit of 64"),
         (with_state(f'"{"a" * 2**23}"'), "job", "the limit is 8388608"),
         ('{"state": "a"}', "questions", "missing"),
@@ -76,6 +77,11 @@ def test_a_bad_job_is_refused_with_its_field_and_cause(text, field, cause):
     assert (error["field"], error["retryable"]) == (field, False)
     assert error["message"].startswith(field)
     assert cause in error["message"]
+
+
+def test_punctuation_inside_a_text_is_not_counted_as_values():
+    text = '\\",[{' * 100_000
+    assert parse_job(with_state(json.dumps(text))).state == text
 
 
 def test_python_values_are_held_to_the_rules_of_json():
