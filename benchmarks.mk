@@ -13,7 +13,7 @@ compare: $(TORCH)/.ready ## Compare a model with transformers and peft
 	$(TORCH)/python -m scripts.reference compare $(ARGS)
 
 bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
-	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server $(LLAMA) $(ARGS)
+	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server conda-forge=$(LLAMA) $(ARGS)
 
 bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
 	$(BIN)/pip install --quiet --editable '.[cuda]'

@@ -49,15 +49,11 @@ def decoder(options):
         "floor": Products(ours),
         REFERENCE: Peer(options.python, "with_transformers.py", folder, codes=codes),
     }
-    for kind in ("F32", "F16", "Q8_0"):
-        contestants[f"llama.cpp {kind}"] = Peer(
-            options.python,
-            "with_llama_cpp.py",
-            folder,
-            codes=codes[:2],
-            type=kind,
-            server=options.llama_server,
-        )
+    for build, server in (named.split("=", 1) for named in options.llama_server):
+        for kind in ("F32", "Q8_0"):
+            contestants[f"llama.cpp {kind}, {build}"] = Peer(
+                options.python, "with_llama_cpp.py", folder, codes=codes[:2], type=kind, server=server
+            )
     # llama.cpp gives log-probabilities, so all are compared on B's logit less A's.
     report("SmolLM2-360M, five questions", contestants, plans, lambda row: [row[1] - row[0]])
 
@@ -101,11 +97,11 @@ def report(work, contestants, plans, compared):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, help="of an environment with transformers and gguf")
-    parser.add_argument("--llama-server", required=True)
+    parser.add_argument("--llama-server", action="append", default=[], metavar="NAME=PATH")
     parser.add_argument(
         "--data", help="a folder with intent8.jsonl and banking77.jsonl; else they are left out"
     )
-    parser.add_argument("--jobs", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=3)
     parser.add_argument("--only", choices=["decoder", "intent8", "banking77"])
     arguments = parser.parse_args()
     emit(cpu=cpu_model(), threads=usable_cores())

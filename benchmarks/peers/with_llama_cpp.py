@@ -67,6 +67,7 @@ def score(prefix, branches):
     sampling = {"n_predict": 1, "samplers": ["top_k"], "top_k": len(codes)}
     for branch in branches:
         reply = post("completion", {"prompt": prefix + branch, "cache_prompt": True, **reading, **sampling})
+        assert not rows or reply["timings"]["cache_n"] >= len(prefix), "the prefix was computed again"
         shares = {token["id"]: token["prob"] for token in reply["completion_probabilities"][0]["top_probs"]}
         rows.append([math.log(shares[code]) for code in codes])
     return rows
