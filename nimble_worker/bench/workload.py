@@ -27,7 +27,8 @@ class TextWorkload:
     words: int
 
     def __str__(self) -> str:
-        return f"a text of {self.words} words, {len(self.questions)} questions"
+        count = len(self.questions)
+        return f"a text of {self.words} words, {count} question{'s' * (count > 1)}"
 
     def job(self, number: int) -> Job:
         words = random.Random(number).choices(_WORDS.split(), k=self.words)
