@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from nimble_worker.decisions.answers import answer_job
 from nimble_worker.decisions.errors import ModelAccessError, UnavailableError
 from nimble_worker.decisions.job import Content, Job, job_from
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.decisions.question_sets import questions_document
 from nimble_worker.decisions.result import Fingerprint, Result, Usage
 from nimble_worker.decisions.scorer import Progress
 from nimble_worker.engine.devices import Device, choose_device
@@ -105,10 +104,7 @@ class Classifier:
         self, state: Content, questions: Mapping[str, Any] | PathLike, *, logits: bool = False
     ) -> Result:
         """`questions` maps ids to questions, or names a built-in set or a file that does."""
-        if isinstance(questions, str | os.PathLike):
-            named = load_questions(questions if isinstance(questions, str) else Path(questions))
-            questions = {question.id: question.to_document() for question in named}
-        ticket = self.submit({"state": state, "questions": questions, "logits": logits})
+        ticket = self.submit({"state": state, "questions": questions_document(questions), "logits": logits})
         try:
             return ticket.result()
         finally:

@@ -38,6 +38,9 @@ class ModelSettings(BaseModel):
     gpu_tuning: Text | None = None
     cache_dir: Text | None = None
 
+    def for_classifier(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ModelSettings.model_fields))
+
     @property
     def tunings(self) -> frozenset[str]:
         return frozenset(self.gpu_tuning.split(",") if self.gpu_tuning else ())
@@ -77,9 +80,6 @@ class Settings(ModelSettings):
     def _listed(cls, given: object) -> object:
         """A variable holds several addresses with commas between."""
         return [address.strip() for address in given.split(",")] if isinstance(given, str) else given
-
-    def for_classifier(self) -> dict[str, Any]:
-        return self.model_dump(include=set(ModelSettings.model_fields))
 
 
 def load_settings(

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 
-from nimble_worker.decisions.question_sets import BUILT_IN, load_questions
+from nimble_worker.decisions.question_sets import BUILT_IN, questions_document
 
 # Named here, as Windows takes media types from a registry that is often wrong.
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -20,9 +20,7 @@ def add_routes(app: FastAPI) -> None:
         if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else f"/playground/{file.name}"
             _add(app, path, file.read_bytes(), media_type)
-    sets = {
-        name: {question.id: question.to_document() for question in load_questions(name)} for name in BUILT_IN
-    }
+    sets = {name: questions_document(name) for name in BUILT_IN}
     _add(app, "/playground/question-sets.json", json.dumps(sets).encode(), "application/json")
 
 

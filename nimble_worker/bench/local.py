@@ -62,8 +62,7 @@ class LocalSubject:
         """With the seconds that a worker takes to be ready from a warm cache."""
         settings, workload, started = self._settings, self._workload, time.perf_counter()
         if isinstance(workload, TextWorkload):
-            arguments = settings.model_dump(include=set(ModelSettings.model_fields))
-            with Classifier(**arguments) as classifier:
+            with Classifier(**settings.for_classifier()) as classifier:
                 classifier.warm_up()
                 yield lambda n: partial(_answer, classifier, workload.job(n)), time.perf_counter() - started
             return

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.decisions.job import Job, job_from, parse_job
-from nimble_worker.decisions.question_sets import BUILT_IN, load_questions
+from nimble_worker.decisions.question_sets import BUILT_IN, questions_document
 from nimble_worker.decisions.text_files import decode_text, read_text
 
 
@@ -18,7 +18,7 @@ def read_job(text: str | None, questions: str | None, job_file: str | None) -> J
         raise SettingsError("give a TEXT with --questions, or a whole job with --job")
     if questions is None:
         raise SettingsError(f"--questions is needed with a TEXT: {', '.join(BUILT_IN)}, or a file")
-    asked = {question.id: question.to_document() for question in load_questions(questions)}
+    asked = questions_document(questions)
     return job_from({"state": _standard_input().rstrip("\r\n") if text == "-" else text, "questions": asked})
 
 

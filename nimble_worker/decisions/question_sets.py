@@ -1,8 +1,10 @@
 """Question sets: a JSON object of ids and questions, built in or in a file."""
 
 import os
+from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from nimble_worker.decisions.errors import InvalidJobError, SettingsError
 from nimble_worker.decisions.job import Question, questions_from
@@ -26,6 +28,14 @@ def load_questions(name_or_path: str | Path) -> tuple[Question, ...]:
         return questions_from(_unwrapped(parse_json(read_text(path), ("questions",))))
     except InvalidJobError as error:
         raise SettingsError(f"{path}: {error}") from error
+
+
+def questions_document(questions: Mapping[str, Any] | str | os.PathLike[str]) -> Mapping[str, Any]:
+    """A job's `questions`: those given, or the set that they name."""
+    if not isinstance(questions, str | os.PathLike):
+        return questions
+    named = load_questions(questions if isinstance(questions, str) else Path(questions))
+    return {question.id: question.to_document() for question in named}
 
 
 def _unwrapped(document: object) -> object:

@@ -6,12 +6,11 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Self
 
 from nimble_worker.decisions.errors import SettingsError, UnavailableError
 from nimble_worker.decisions.job import Content, Job, job_from
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.decisions.question_sets import questions_document
 from nimble_worker.decisions.result import Result
 from nimble_worker.paddler.fleet.dispatcher import OUTAGE_SECONDS, Dispatcher
 
@@ -161,7 +160,4 @@ class FleetClassifier(_Client):
 
 
 def _job(state: Content, questions: Questions, logits: bool) -> Job:
-    if isinstance(questions, str | os.PathLike):
-        named = load_questions(questions if isinstance(questions, str) else Path(questions))
-        questions = {question.id: question.to_document() for question in named}
-    return job_from({"state": state, "questions": questions, "logits": logits})
+    return job_from({"state": state, "questions": questions_document(questions), "logits": logits})
