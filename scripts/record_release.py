@@ -9,10 +9,13 @@ Run it only to pin something more. A test that fails there is mended in the pack
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 COMMIT = "033b5bf"
 TESTS = Path(__file__).resolve().parents[1] / "tests"
@@ -42,6 +45,12 @@ def write_json(name, document):
     (FIXTURES / name).write_text(json.dumps(document, indent=1) + "\n")
 
 
+def emptied(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
 def record_builds(scratch, cache):
     from nimble_worker.graphs.builder import Target
     from nimble_worker.graphs.families import GRAPH_REVISION
@@ -68,7 +77,128 @@ def record_builds(scratch, cache):
     write_json("builds.json", pins)
 
 
-PARTS = {"builds": record_builds}
+def write_narrow_llama(folder, changes):
+    from tests.tiny_models import LLAMA_CONFIG, VOCABULARY, byte_tokenizer, noise, write_checkpoint
+
+    at, width = "model.layers.0", 16
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
+    matrices = [f"{at}.self_attn.{part}_proj" for part in "qkvo"]
+    matrices += [f"{at}.mlp.{part}_proj" for part in ("gate", "up", "down")]
+    tensors = {name: noise(name, width, width, deviation=0.4) for name in matrices}
+    tensors["model.embed_tokens"] = noise("embeddings", VOCABULARY, width, deviation=0.4)
+    for name in ("model.norm", f"{at}.input_layernorm", f"{at}.post_attention_layernorm"):
+        tensors[name] = noise(name, width, mean=1.0)
+    config = LLAMA_CONFIG | sizes | changes | {"attention_bias": False}
+    weights = {f"{name}.weight": tensor for name, tensor in tensors.items()}
+    return write_checkpoint(folder, config, byte_tokenizer(), weights, shards=1)
+
+
+def record_folders(scratch, cache):
+    """Smaller still than the tiny checkpoints, as these are committed."""
+    from tests import tiny_lfm2
+    from tests.released import stored
+    from tests.released.rig import run
+
+    short = {"max_position_embeddings": 1200, "num_hidden_layers": 1}
+    llama = write_narrow_llama(scratch / "llama", short)
+    text = tiny_lfm2.TEXT_CONFIG | short | {"num_hidden_layers": 2, "full_attn_idxs": [1]}
+    tower = tiny_lfm2.VL_CONFIG["vision_config"] | {"num_hidden_layers": 1}
+    vision = tiny_lfm2.write_tiny_lfm2_vl(scratch / "lfm2-vl", text_config=text, vision_config=tower)
+    for model, precision in (("tiny/t5", "fp32"), (llama, "fp16"), (vision, "fp16")):
+        output = emptied(FIXTURES / "built" / Path(model).name)
+        run(
+            "pull",
+            "--model",
+            model,
+            "--device",
+            "cpu",
+            "--precision",
+            precision,
+            "--cache-dir",
+            cache,
+            "--output",
+            output,
+        )
+    write_json("built/answers.json", {folder: stored.answer_of(folder) for folder in stored.FOLDERS})
+
+
+def record_settings(scratch, cache):
+    import nimble_worker
+    from nimble_worker.settings import load_settings
+    from tests.released import stored
+
+    for name in ("cpu.toml", "gpu.toml"):
+        shutil.copy(Path(nimble_worker.__file__).parents[1] / "agent_config" / name, FIXTURES / "settings")
+    paths = {name: FIXTURES / "settings" / f"{name}.toml" for name in stored.SETTINGS_FILES}
+    write_json(
+        "settings/read.json", {name: load_settings({}, path).model_dump() for name, path in paths.items()}
+    )
+
+
+def record_reports(scratch, cache):
+    from tests.released import stored
+    from tests.released.rig import run
+
+    reports = emptied(FIXTURES / "reports")
+    stored.copy_inputs(scratch)
+    for arguments in (stored.CALIBRATE, stored.EVAL):
+        (reports / f"{arguments[0]}.json").write_text(run(*arguments, status=stored.SOME_ROWS_FAILED))
+    (reports / "bench.json").write_text(run(*stored.BENCH))
+    shutil.copy("calibration.json", emptied(FIXTURES / "calibration"))
+    answer = stored.classify("--model", FIXTURES / "built" / "t5", "--calibration", "calibration.json")
+    write_json("calibration/answer.json", answer)
+
+
+def record_batches(scratch, cache):
+    from nimble_worker.bulk.output import Output
+    from tests.released import stored
+    from tests.released.rig import run
+
+    write = Output.write
+
+    def interrupted(output, row, outcome):
+        if output.summary.rows == stored.ROWS_KEPT:
+            raise KeyboardInterrupt
+        write(output, row, outcome)
+
+    stored.copy_inputs(scratch)
+    for stage, writer, status in (
+        ("half-done", interrupted, 130),
+        ("finished", write, stored.SOME_ROWS_FAILED),
+    ):
+        folder = emptied(FIXTURES / "batch" / stage)
+        for name in stored.OUTPUTS:
+            with patch.object(Output, "write", writer):
+                run(*stored.BATCH, "--output", folder / name, status=status)
+
+
+def record_surface(scratch, cache):
+    from tests.released import surface
+
+    pins = {
+        "exports": {package: surface.exports(package) for package in surface.PACKAGES},
+        "commands": surface.commands(),
+        "settings": surface.settings(),
+        "server": surface.server(scratch),
+        "agent": surface.agent(scratch),
+    }
+    write_json("surface.json", pins)
+
+
+# In this order, as the later parts run the stored t5 folder.
+PARTS = {
+    "builds": record_builds,
+    "folders": record_folders,
+    "settings": record_settings,
+    "reports": record_reports,
+    "batches": record_batches,
+    "surface": record_surface,
+}
 
 
 def main():
@@ -82,7 +212,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, tiny_hub(Path(scratch, "hub")):
         for part in arguments.only or PARTS:
             Path(scratch, part).mkdir()
-            PARTS[part](Path(scratch, part), Path(scratch, "cache"))
+            with chdir(Path(scratch, part)):
+                PARTS[part](Path.cwd(), Path(scratch, "cache"))
 
 
 if __name__ == "__main__":

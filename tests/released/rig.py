@@ -58,10 +58,10 @@ def attempt(*arguments):
     return Outcome(status, out.buffer.getvalue().decode(), err.getvalue())
 
 
-def run(*arguments):
-    """The standard output of a command that must succeed."""
+def run(*arguments, status=0):
+    """The standard output of a command that must end with this status."""
     outcome = attempt(*arguments)
-    assert outcome.status == 0, outcome.err
+    assert outcome.status == status, outcome.err
     return outcome.out
 
 
