@@ -25,7 +25,7 @@ SHAPES = ("592+5x24", "2048+20x24", "8000+5x24")
 GPU_VARIANTS = [
     {"lanes": 2},
     {"lanes": 3},
-    *({"gpu_tuning": name} for name in GPU_TUNINGS),
+    *({"gpu_tuning": name} for name in GPU_TUNINGS if name != "exact-norm"),  # that one is the default
     {"gpu_tuning": "fused-projections,blocks-64,cuda-graphs"},
     {"gpu_tuning": "fused-projections,blocks-64", "lanes": 2},
 ]

@@ -18,7 +18,8 @@ from nimble_worker.decisions.result import Fingerprint, Result, Usage
 from nimble_worker.decisions.scorer import Progress, Trace
 from nimble_worker.decisions.text_files import user_path
 from nimble_worker.engine.cpu import usable_cores
-from nimble_worker.engine.devices import Device, choose_device
+from nimble_worker.engine.devices import CUDA_PROVIDER, Device, choose_device
+from nimble_worker.engine.known_answers import check_known_answers
 from nimble_worker.engine.lanes import Engine, Graph, check_tunings
 from nimble_worker.engine.runtime import RUNTIME_VERSION
 from nimble_worker.engine.session import Interrupt
@@ -96,7 +97,12 @@ class Classifier:
             loaded = replace(loaded, calibration=fitted.over(loaded.calibration))
         self._model = loaded
         self._fingerprint = _fingerprint(loaded, found, settings, threads)
-        self._engine = Engine(Graph.of(loaded), found, threads=threads, lanes=lanes, tunings=settings.tunings)
+        graph = Graph.of(loaded)
+        if found.kind == "cuda":
+            check_known_answers(graph, found, settings.tunings)
+        self._engine = Engine(graph, found, threads=threads, lanes=lanes, tunings=settings.tunings)
+        if found.provider == CUDA_PROVIDER:
+            self._engine.reserve()
         # For each lane, one job runs while the next is tokenized and the last is written up.
         self._workers = ThreadPoolExecutor(2 * lanes + 1, "nimble-job")
         self._closing = threading.Lock()
@@ -213,7 +219,7 @@ def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, 
         graph="+".join(
             [model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings - set(GRAPH_TUNINGS))]
         ),
-        runtime=RUNTIME_VERSION,
+        runtime=", ".join(filter(None, (RUNTIME_VERSION, device.libraries))),
         device=f"{device.kind}: {device.model}" + (f", {threads} threads" if threads_matter else ""),
     )
 

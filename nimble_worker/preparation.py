@@ -14,7 +14,7 @@ from nimble_worker.models.recipe import recipe_for
 from nimble_worker.models.resolve import device_wanted, finished_folder, open_model, target_for
 from nimble_worker.settings import ModelSettings
 
-# For the largest job's activations, in each lane. An estimate, and on a GPU an untried one.
+# For the largest job's activations, in each lane. An estimate; CUDA's is Nimble's in the dry run.
 _WORKING_BYTES = {"cpu": 2 * 10**9, "cuda": 3 * 10**9}
 # For each version of the interface: the limit, the usage, and the part of it that can be reclaimed.
 _CGROUP_FILES = (

@@ -36,7 +36,7 @@ def test_the_python_example_runs(real_model, capsys, name):
 
 def test_every_setting_and_gpu_switch_is_documented():
     assert [key for key in Settings.model_fields if f"`{key}`" not in page("docs/settings.md")] == []
-    assert [name for name in GPU_TUNINGS if f"`{name}`" not in page("docs/performance.md")] == []
+    assert [name for name in GPU_TUNINGS if f"`{name}`" not in page("docs/gpu.md")] == []
 
 
 def anchors(path):

@@ -12,7 +12,7 @@ from nimble_worker.paddler.configured_model import allowed_patterns, configured_
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.settings import ModelSettings, Settings
 
-_AFTER_CUDA = ("device", "memory", "cache")
+_AFTER_CUDA = ("device", "answers", "memory", "cache")
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
@@ -65,5 +65,6 @@ def _machine(settings: ModelSettings) -> Iterator[Finding]:
     threads = f", {settings.threads or usable_cores()} threads" * (device.kind == "cpu")
     yield ok("device", f"{device.kind}: {device.model}{threads}")
     check_tunings(settings.tunings, device.kind, settings.lanes)
+    yield gpu.check_answers(settings, device)
     yield room.check_memory(settings, device)
     yield room.check_cache(settings, device)

@@ -2,10 +2,15 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nimble_worker.checkup.findings import Finding, fault, gigabytes, ok, skipped, warning
 from nimble_worker.decisions.errors import DeviceError
 from nimble_worker.engine import cuda_driver
+
+if TYPE_CHECKING:
+    from nimble_worker.engine.devices import Device
+    from nimble_worker.settings import ModelSettings
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
@@ -36,11 +41,29 @@ def check_libraries() -> Finding:
     from nimble_worker.engine.devices import choose_device
 
     try:
-        choose_device("cuda")
+        libraries = choose_device("cuda").libraries
     except DeviceError as error:
         problem, _, repair = str(error.__cause__ or error).partition(": ")
         return fault("cuda", problem, repair or "install the `cuda` extra")
-    return ok("cuda", "ONNX Runtime has CUDA support, and its libraries load")
+    return ok("cuda", f"ONNX Runtime has CUDA support, and its libraries load: {libraries}")
+
+
+def check_answers(settings: "ModelSettings", device: "Device") -> Finding:
+    """A worker's known-answer test. A model that is not finished gives its graph without its weights."""
+    from nimble_worker.checkup.outline import outline_of
+    from nimble_worker.engine.known_answers import TOLERANCE, check_graphs
+
+    if device.kind != "cuda":
+        return skipped("answers", "the known-answer test is for a GPU")
+    outline = outline_of(settings, device.kind)
+    try:
+        error = check_graphs(
+            outline.graph, outline.tower, device, settings.tunings, foreign=outline.is_foreign
+        )
+    except DeviceError as failure:
+        problem, _, repair = str(failure).rpartition(": ")
+        return fault("answers", problem, repair)
+    return ok("answers", f"the known-answer test passed, {error:.2%} off where {TOLERANCE:.0%} is allowed")
 
 
 def _has_nvidia_card() -> bool:

@@ -10,6 +10,7 @@ from nimble_worker.decisions.errors import DeviceError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _OUT_OF_MEMORY = 2
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _UPLOAD_CHUNK = 2**26
 
 
@@ -19,6 +20,14 @@ def describe_gpu() -> tuple[str, int]:
     _call("cuDeviceGetName", name, len(name), _gpu())
     _call("cuDeviceTotalMem_v2", ctypes.byref(memory), _gpu())
     return name.value.decode(), memory.value
+
+
+def compute_capability() -> int:
+    """86 for 8.6."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("cuDeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, _gpu())
+    _call("cuDeviceGetAttribute", ctypes.byref(minor), _CAPABILITY_MINOR, _gpu())
+    return 10 * major.value + minor.value
 
 
 def newest_cuda() -> int:
@@ -94,6 +103,9 @@ def _driver() -> ctypes.CDLL:
 def _call(function: str, *arguments: object) -> None:
     status = getattr(_driver(), function)(*arguments)
     if status == _OUT_OF_MEMORY:
-        raise DeviceError("the GPU has too little free memory for this model; --precision int8 needs less")
+        # An agent knows this fault by its first words, and then frees the old model before the new one.
+        raise DeviceError(
+            "out of memory: the GPU has too little free memory for this model; --precision int8 needs less"
+        )
     if status:
         raise DeviceError(f"the NVIDIA driver failed: {function} gave error {status}")

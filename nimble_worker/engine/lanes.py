@@ -3,13 +3,13 @@
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from nimble_worker.decisions.errors import NimbleError, SettingsError
+from nimble_worker.decisions.errors import NimbleError, ScoringError, SettingsError
 from nimble_worker.engine.cpu import return_freed_memory, usable_cores
 from nimble_worker.engine.decoder_lane import DecoderLane
 from nimble_worker.engine.devices import Device
@@ -102,6 +102,13 @@ class Engine:
             for _ in range(self.lanes):
                 held.enter_context(self.lane()).try_largest()
 
+    def reserve(self) -> None:
+        """A GPU's arena grows by what each run lacks, and cannot join the pieces, so ever longer jobs
+        would take more than twice what the largest needs. A card too small for that one may still run others.
+        """
+        with suppress(ScoringError):
+            self.try_largest()
+
     def close(self) -> None:
         for _ in range(self.lanes):
             self._idle.get().close()
@@ -113,7 +120,7 @@ def _start_lanes(
 ) -> list[Lane]:
     replays = "cuda-graphs" in tunings and graph.kind == "decoder"
     runtime = Runtime(graph.path, device, threads, foreign=graph.kind == "rows", replays=replays)
-    tower = Runtime(graph.vision.path, device, threads) if graph.vision else None
+    tower = Runtime(graph.vision.path, device, threads, tower=True) if graph.vision else None
     return [Lane(partial(_start_runner, runtime, tower, graph, tunings)) for _ in range(count)]
 
 

@@ -17,10 +17,15 @@ from nimble_worker.engine.shared_weights import SharedWeights
 RUNTIME_VERSION = f"onnxruntime {ort.__version__}"
 
 _ONLY_FATAL_LOGS = 4  # its errors are raised as well, and reported by us
+_FLASH_OR_MEMORY_EFFICIENT = 3
 
 
 class Runtime:
-    """`foreign` marks a graph that we did not build, and which ONNX Runtime should optimise."""
+    """`foreign` marks a graph that we did not build, and which ONNX Runtime should optimise.
+
+    `tower` marks a vision tower, whose attention is kept from cuDNN's kernel: that one builds a plan
+    for each new shape of tile.
+    """
 
     def __init__(
         self,
@@ -30,9 +35,11 @@ class Runtime:
         *,
         foreign: bool = False,
         replays: bool = False,
+        tower: bool = False,
         graph: onnx.ModelProto | None = None,
     ) -> None:
         self.device, self._threads, self._foreign, self.replays = device, threads, foreign, replays
+        self._tower = tower
         self._memory = "cuda" if device.provider == CUDA_PROVIDER else "cpu"
         self._weights: SharedWeights | None = None
         self._shared: ort.InferenceSession | None = None
@@ -54,7 +61,7 @@ class Runtime:
     def _open(self) -> ort.InferenceSession:
         provider: Any = self.device.provider
         if provider == CUDA_PROVIDER:
-            provider = (provider, {"use_tf32": 0, "enable_cuda_graph": int(self.replays)})
+            provider = (provider, self._cuda_options())
         inference = ort.InferenceSession(
             self._graph, self._options(), providers=[provider], enable_fallback=False
         )
@@ -64,6 +71,15 @@ class Runtime:
                 f"({getattr(ort, 'cuda_version', 'unknown')}), and install the `cuda` extra"
             )
         return inference
+
+    def _cuda_options(self) -> dict[str, object]:
+        return {
+            "use_tf32": 0,
+            "enable_cuda_graph": int(self.replays),
+            # By default each lane's arena doubles as it grows, and keeps much that it never uses.
+            "arena_extend_strategy": "kSameAsRequested",
+            "sdpa_kernel": _FLASH_OR_MEMORY_EFFICIENT if self._tower else 0,
+        }
 
     def _options(self) -> ort.SessionOptions:
         options = ort.SessionOptions()

@@ -6,6 +6,7 @@ from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.decisions.text_files import user_path
 from nimble_worker.graphs.builder import Device, Target
 from nimble_worker.graphs.families import precision_for
+from nimble_worker.graphs.qwen3_5 import Qwen35Config
 from nimble_worker.layouts.plan import Layout
 from nimble_worker.models.built import MANIFEST_FILE, LoadableModel, check_files, open_built, read_manifest
 from nimble_worker.models.bundle import DECISION_FILE, open_bundle
@@ -41,7 +42,11 @@ def device_wanted(settings: ModelSettings) -> str:
 
 def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Target:
     precision = precision_for(recipe.architecture, device, settings.precision)
-    return Target(device, precision, tuple(name for name in GRAPH_TUNINGS if name in settings.tunings))
+    tunings = settings.tunings
+    if device == "cuda" and isinstance(recipe.architecture, Qwen35Config):
+        # GatedDeltaNet's own normalising has another epsilon than the model's. The CPU never uses it.
+        tunings |= {"exact-norm"}
+    return Target(device, precision, tuple(name for name in GRAPH_TUNINGS if name in tunings))
 
 
 def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
