@@ -3,7 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format
+# Apart from the environment, where ONNX Runtime would load the real library that comes with them.
+CUDA_PACKAGES := $(VENV)/cuda-13.0
+CUDA_HEADERS := $(CUDA_PACKAGES)/nvidia/cu13/include
+
+.PHONY: demo test test-cuda gpu-memory lint format
 
 demo: $(READY) ## Classify the sample tickets
 	@for ticket in examples/tickets/*.txt; do \
@@ -13,6 +17,12 @@ demo: $(READY) ## Classify the sample tickets
 
 test: $(READY) ## Run the tests
 	$(BIN)/pytest
+
+test-cuda: $(CUDA_HEADERS) ## Run ONNX Runtime's CUDA provider on a card that computes nothing
+	CUDA_HEADERS="$(CUDA_HEADERS)" $(BIN)/pytest -m dry_run tests/dry_run
+
+gpu-memory: $(CUDA_HEADERS) ## Measure what Nimble allocates on that card
+	CUDA_HEADERS="$(CUDA_HEADERS)" $(BIN)/pytest -m dry_run tests/dry_run --quiet -s -k two_lanes
 
 lint: $(READY) ## Check format, style, types and import rules
 	$(BIN)/ruff format --check .
@@ -29,6 +39,10 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
+
+$(CUDA_HEADERS): | $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target "$(CUDA_PACKAGES)" \
+		'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*'
 
 -include paddler.mk
 -include deploy.mk

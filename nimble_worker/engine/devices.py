@@ -64,7 +64,8 @@ def _load_runtime() -> str:
     # It prints what it could not load, and standard output is for results.
     with contextlib.redirect_stdout(io.StringIO()):
         onnxruntime.preload_dlls()
-    return load_libraries(needed)
+    # A build that does not state its CUDA release gives no names to look for.
+    return load_libraries(needed) if needed else ""
 
 
 def _check_kernels(gpu: Device) -> None:

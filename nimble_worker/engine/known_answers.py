@@ -42,8 +42,9 @@ TOLERANCE = 0.1
 _REPAIR = "check the card with nvidia-smi, reinstall the driver and the `cuda` extra, or use --device cpu"
 _CPU = Device("cpu", "the reference")
 # Prefixes and their branches. Attention and the delta rule each take another kernel for long ones than
-# for short ones. A shape comes twice so that a CUDA graph is replayed.
-_SHAPES = ((83, (1, 4, 9)), (261, (33, 40)), (261, (33, 40)))
+# for short ones. The first forks at its very end, where a branch of one token reads the convolution's state.
+# A shape comes twice so that a CUDA graph is replayed.
+_SHAPES = ((64, (1, 4, 9)), (261, (33, 40)), (261, (33, 40)))
 _TILE_ROWS, _TILE_COLUMNS = 6, 8
 
 Values = NDArray[Any]

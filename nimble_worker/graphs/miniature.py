@@ -77,8 +77,10 @@ def _random(name: str) -> np.random.RandomState:
 def _loudness(name: str, width: int) -> float:
     if name.endswith(("embed_tokens.weight", "shared.weight", "lm_head.weight")):
         return 1.0
-    # T5 does not scale its scores, and attention that is spread evenly would average a fault away.
-    gain = 0.25 if name.endswith(".q.weight") else 2.0 if name.endswith("q_proj.weight") else 1.0
+    # Attention averages its values, and a fault with them, unless it is sharp and its output loud.
+    # T5 does not scale its scores, so its queries are quieter.
+    is_attention = name.endswith(("q_proj.weight", "self_attn.out_proj.weight"))
+    gain = 0.25 if name.endswith(".q.weight") else 2.0 if is_attention else 1.0
     return float(gain / np.sqrt(width))
 
 
@@ -99,6 +101,7 @@ def _decoder(graph: GraphProto) -> dict[str, Any]:
         "num_attention_heads": 2 * group,
         "num_key_value_heads": 2,
         "head_dim": head_size,
+        # With a half to spare, as the product is rounded down.
         "partial_rotary_factor": (rotated + 0.5) / head_size,
         "tie_word_embeddings": False,
     }

@@ -43,6 +43,7 @@ def test_a_sound_machine_has_no_fault(tiny_t5):
     status, found = doctor(tiny_t5)
     assert status == 0
     assert [found[check]["status"] for check in ("packages", "runtime", "device", "cache")] == ["ok"] * 4
+    assert found["answers"]["status"] == "skipped"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import pytest
 
 from nimble_worker import DeviceError
 from nimble_worker.engine import cuda_driver, devices
+from nimble_worker.engine.cuda_libraries import Kernels
+from nimble_worker.paddler.model_host import _OUT_OF_MEMORY
 
 
 @pytest.fixture
@@ -56,8 +58,16 @@ def test_a_file_arrives_whole_and_its_memory_is_given_back(driver, tmp_path):
 
 def test_a_gpu_that_is_too_small_says_so(driver, tmp_path):
     (tmp_path / "weights").write_bytes(bytes(2000))
-    with pytest.raises(DeviceError, match="too little free memory"):
+    with pytest.raises(DeviceError, match="too little free memory") as refusal:
         cuda_driver.UploadedFile(tmp_path / "weights")
+    # An agent then frees the old model first.
+    assert _OUT_OF_MEMORY.search(str(refusal.value))
+
+
+def test_machine_code_runs_within_its_generation_and_ptx_on_any_later_card():
+    cards = (75, 80, 89, 90)
+    assert [card for card in cards if Kernels(80, is_ptx=False).run_on(card)] == [80, 89]
+    assert [card for card in cards if Kernels(80, is_ptx=True).run_on(card)] == [80, 89, 90]
 
 
 def test_a_driver_that_is_too_old_is_named(driver, monkeypatch):

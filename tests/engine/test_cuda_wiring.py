@@ -9,7 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from nimble_worker import Classifier, DeviceError, ScoringError, SettingsError
 from nimble_worker.engine import cuda_driver, devices
-from nimble_worker.settings import GPU_TUNINGS
+from nimble_worker.models.recipe import recipe_for
+from nimble_worker.models.resolve import target_for
+from nimble_worker.settings import GPU_TUNINGS, model_settings
 from tests import tiny_models
 from tests.engine import cuda_stand_in
 from tests.reference_jobs import JOBS, TICKET
@@ -39,7 +41,7 @@ def test_llama_gives_the_logits_of_transformers(on_stand_in, tiny_llama):
         assert largest_gap(logits_of(classifier, TICKET), REFERENCE["tiny-llama"]["ticket"]) < FP16_TOLERANCE
 
 
-@pytest.mark.parametrize("tuning", [None, *GPU_TUNINGS])
+@pytest.mark.parametrize("tuning", [None, *(name for name in GPU_TUNINGS if name != "exact-norm")])
 def test_nimble_s_architecture_gives_the_logits_of_transformers_whatever_ran_before(
     on_stand_in, tiny_qwen, tiny_adapter, tuning
 ):
@@ -49,6 +51,17 @@ def test_nimble_s_architecture_gives_the_logits_of_transformers_whatever_ran_bef
         assert largest_gap(first, REFERENCE["tiny-qwen+lora"]["ticket"]) < FP16_TOLERANCE
         classifier.warm_up()
         assert logits_of(classifier, same_shape) == other != first
+
+
+def test_exact_norm_is_the_default_for_qwen_on_cuda_and_nowhere_else(tiny_qwen, tiny_llama):
+    def tunings(model, device, **flags):
+        settings = model_settings(model=model, **flags)
+        return target_for(recipe_for(settings), settings, device).tunings
+
+    assert (
+        tunings(tiny_qwen, "cuda") == tunings(tiny_qwen, "cuda", gpu_tuning="exact-norm") == ("exact-norm",)
+    )
+    assert tunings(tiny_qwen, "cpu") == tunings(tiny_llama, "cuda") == ()
 
 
 def test_a_job_in_pieces_gives_the_logits_of_transformers(on_stand_in, tiny_qwen, tiny_adapter):

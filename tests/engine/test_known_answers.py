@@ -140,7 +140,28 @@ def test_a_device_on_which_any_one_operator_computes_nothing_fails_by_far(monkey
             alter(patch, zeroing(kind))
             errors[kind] = check_miniature(miniature, DEVICE, frozenset())
     print(f"{name}: {min(errors.values()):.2f} with {min(errors, key=errors.get)}")
-    assert min(errors.values()) > 3 * TOLERANCE, errors
+    assert min(errors.values()) > 5 * TOLERANCE, errors
+
+
+@pytest.mark.parametrize("name", ["nimble", "lfm2-vl"])
+def test_a_device_whose_branches_lose_the_prefix_s_state_fails(monkeypatch, name):
+    miniature = miniature_of(name)
+
+    def forgetting(graph, kind, value):
+        is_fork = any(value in node.output and "branch_parents" in node.input for node in graph._nodes)
+        return graph.op("Sub", value, value) if is_fork else value
+
+    alter(monkeypatch, forgetting)
+    with pytest.raises(DeviceError, match="failed the known-answer test"):
+        check_miniature(miniature, DEVICE, frozenset())
+
+
+def test_a_right_device_passes_for_a_folder_that_was_built_without_exact_norm(monkeypatch):
+    graphs = cuda_graphs(architecture_from(CONFIGS["nimble"]), RandomCheckpoint(), Target("cuda", "fp16"))
+    miniature = Miniature.of(*graphs)
+    cuda_stand_in.install(monkeypatch)
+    assert miniature.target.tunings == ()
+    assert check_miniature(miniature, DEVICE, frozenset()) < TOLERANCE / 5
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])

@@ -1,0 +1,170 @@
+"""What the tests run on the stand-in card, each time in a new process: a process has one card."""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+
+from nimble_worker import Classifier, NimbleError
+from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.engine.devices import CUDA_PROVIDER, choose_device
+from nimble_worker.engine.known_answers import check_known_answers, check_operators
+from nimble_worker.engine.lanes import limits_for
+from nimble_worker.engine.runtime import Runtime
+from nimble_worker.graphs.builder import GraphBuilder
+from nimble_worker.graphs.operator_samples import OperatorSamples
+from nimble_worker.settings import ModelSettings
+from tests.dry_run import card, full_size
+
+# Later layers repeat the first ones.
+_FEWER_LAYERS = {
+    "nimble": {"num_hidden_layers": 4},
+    "flan-t5-base": {"num_layers": 1, "num_decoder_layers": 1},
+}
+
+
+def rehearse(model, **flags):
+    """Loads a model as a worker does, and runs a typical job and the largest."""
+    settings, device = ModelSettings(**flags), choose_device("cuda")
+    with tempfile.TemporaryDirectory() as scratch, _nodes_on_the_cpu() as on_cpu:
+        graph, _ = full_size.write_hollow(Path(scratch), model, settings, **_FEWER_LAYERS.get(model, {}))
+
+        def serve():
+            with closing(full_size.start(graph, device, settings)) as engine:
+                engine.try_largest()
+                # The second is a replay, if CUDA graphs are on.
+                for number in range(2):
+                    engine.run(TokenWorkload.parse("592+5x24").plan(number, *graph.openings or [()]))
+
+        known_answers = _error_of(lambda: check_known_answers(graph, device, settings.tunings))
+        tested = card.launches()
+        return {
+            "known_answers": known_answers,
+            "error": _error_of(serve),
+            "on_cpu": on_cpu,
+            "refusals": card.refusals(),
+            "tested_kernels": tested,
+            "kernels": card.launches(),
+        }
+
+
+def rehearse_with(fault):
+    """Llama, with something in each MLP that CUDA cannot do."""
+    add_node = GraphBuilder.ops
+
+    def faulty(graph, count, kind, *inputs, **attributes):
+        outputs = add_node(graph, count, kind, *inputs, **attributes)
+        if kind != "ms.SwiGLU":
+            return outputs
+        if fault == "an operator that only the CPU has":
+            return [graph.cast(graph.op("Hardmax", graph.cast(outputs[0], np.float32)), np.float16)]
+        return add_node(graph, count, kind, graph.cast(inputs[0], np.float64), **attributes)
+
+    def narrow_blocks(*arguments):
+        return replace(limits_for(*arguments), block=6)
+
+    if fault == "blocks that the kernel refuses":
+        with patch("nimble_worker.engine.lanes.limits_for", narrow_blocks):
+            return rehearse("llama")
+    with patch.object(GraphBuilder, "ops", faulty):
+        return rehearse("llama")
+
+
+def rehearse_unchecked(model):
+    """As if the worker had not looked for the card's kernels."""
+    with patch("nimble_worker.engine.devices._check_kernels"):
+        return rehearse(model)
+
+
+def sample(operator, opset):
+    """A bundle's known-answer test, for one operator."""
+    samples = OperatorSamples((operator,), (), opset, has_fp16=True)
+    return _error_of(lambda: check_operators(samples, choose_device("cuda")))
+
+
+def nimble_memory(**flags):
+    """In bytes: the weights, and what the lanes hold after loading and after ever longer jobs."""
+    settings = ModelSettings(**flags)
+    with tempfile.TemporaryDirectory() as scratch:
+        graph, weights = full_size.write_hollow(Path(scratch), "nimble", settings)
+        card.peak_bytes()
+        with closing(full_size.start(graph, choose_device("cuda"), settings)) as engine:
+            engine.reserve()
+            loaded = card.peak_bytes()
+            for number, prefix in enumerate(range(200, 8100, 250)):
+                shape = f"{prefix}+{(1, 5, 20, 64)[number % 4]}x{8 + number}"
+                engine.run(TokenWorkload.parse(shape).plan(number, RANDOM_OPENING))
+            return {"weights": weights, "loaded": loaded - weights, "used": card.peak_bytes() - weights}
+
+
+def nimble_errors():
+    """Those of the largest job and of a typical one."""
+    settings, typical = ModelSettings(), TokenWorkload.parse("592+5x24").plan(0, RANDOM_OPENING)
+    with tempfile.TemporaryDirectory() as scratch:
+        graph, _ = full_size.write_hollow(Path(scratch), "nimble", settings)
+        with closing(full_size.start(graph, choose_device("cuda"), settings)) as engine:
+            engine.reserve()
+            return _error_of(engine.try_largest), _error_of(lambda: engine.run(typical))
+
+
+def load_untested(model, device="cuda"):
+    """A classifier, which this card gives only if the known-answer test is passed over."""
+    with (
+        patch("nimble_worker.classifier.check_known_answers"),
+        Classifier(model, device=device) as classifier,
+    ):
+        loaded = card.peak_bytes()
+        classifier.warm_up()
+        return {"runtime": classifier.fingerprint.runtime, "growth": card.peak_bytes() - loaded}
+
+
+def _error_of(work):
+    try:
+        work()
+    except NimbleError as error:
+        return str(error)
+    return None
+
+
+@contextmanager
+def _nodes_on_the_cpu():
+    """Counts them by operator, over every CUDA session that is opened meanwhile."""
+    found, options_of, open_session = Counter(), Runtime._options, Runtime._open
+
+    def recording_options(runtime):
+        options = options_of(runtime)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return options
+
+    def watched_open(runtime):
+        session = open_session(runtime)
+        if runtime.device.provider == CUDA_PROVIDER:
+            allowed = _shape_arithmetic(onnx.load_from_string(runtime._graph).graph)
+            for part in session.get_provider_graph_assignment_info():
+                if part.ep_name != CUDA_PROVIDER:
+                    found.update(node.op_type for node in part.get_nodes() if node.name not in allowed)
+        return session
+
+    with patch.object(Runtime, "_options", recording_options), patch.object(Runtime, "_open", watched_open):
+        yield found
+
+
+def _shape_arithmetic(graph):
+    """Shapes are on the host, so the provider rightly leaves there the nodes that read nothing else."""
+    on_host, names = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT64}, set()
+    for node in graph.node:
+        if node.op_type == "Shape" or on_host.issuperset(node.input):
+            on_host.update(node.output)
+            names.add(node.name)
+    return names
+
+
+if __name__ == "__main__":
+    print(json.dumps([globals()[name](**arguments) for name, arguments in json.loads(sys.argv[1])]))
