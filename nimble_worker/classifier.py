@@ -25,10 +25,10 @@ from nimble_worker.engine.runtime import RUNTIME_VERSION
 from nimble_worker.engine.session import Interrupt
 from nimble_worker.logs import log
 from nimble_worker.models.built import LoadableModel
-from nimble_worker.models.calibration_file import load_calibration, origin_of
+from nimble_worker.models.calibration_file import load_calibration
 from nimble_worker.models.cards import find_card
 from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.resolve import device_wanted, open_model
+from nimble_worker.models.resolve import device_wanted, open_model, origin_of
 from nimble_worker.settings import GRAPH_TUNINGS, ModelSettings, model_settings
 
 PathLike = str | os.PathLike[str]
@@ -70,7 +70,7 @@ class Classifier:
         adapter: PathLike | None = None,
         calibration: PathLike | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        precision: Literal["auto", "fp32", "fp16", "int8"] = "auto",
+        precision: Literal["auto", "fp32", "fp16", "int8", "w8a8"] = "auto",
         threads: int | None = None,
         lanes: int = 1,
         gpu_tuning: str | None = None,
@@ -148,8 +148,8 @@ class Classifier:
         return ticket
 
     def warm_up(self) -> None:
-        """Run the largest shape, so that a device too small for it fails now and not under load."""
-        self._queue(self._engine.try_largest).result()
+        """See that the largest job fits, so that a device too small for it fails now and not under load."""
+        self._queue(self._engine.warm_up).result()
 
     def close(self) -> None:
         """Finish the jobs already submitted, then free the model."""
@@ -209,7 +209,7 @@ class Classifier:
 
 def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, threads: int) -> Fingerprint:
     # A product whose matrix is not packed at load sums in an order that the threads' shares decide.
-    threads_matter = device.kind == "cpu" and model.precision not in ("fp32", "int8")
+    threads_matter = device.kind == "cpu" and model.precision not in ("fp32", "int8", "w8a8")
     return Fingerprint(
         weights=model.weights_digest[:_DIGEST_CHARACTERS],
         tokenizer=model.tokenizer_digest[:_DIGEST_CHARACTERS],

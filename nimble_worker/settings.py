@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -17,6 +17,9 @@ _PREFIX = "NIMBLE_"
 
 GRAPH_TUNINGS = ("fused-projections", "exact-norm")  # built into the graph; the others act at run time
 GPU_TUNINGS = (*GRAPH_TUNINGS, "long-branches", "blocks-64", "blocks-256", "cuda-graphs")
+
+Precision = Literal["fp32", "fp16", "int8", "w8a8"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=1024)]
@@ -33,7 +36,7 @@ class ModelSettings(BaseModel):
     adapter: Text | None = None
     calibration: Text | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "fp32", "fp16", "int8"] = "auto"
+    precision: Literal["auto", Precision] = "auto"
     threads: Count | None = None
     lanes: Annotated[int, Field(ge=1, le=16)] = 1
     gpu_tuning: Text | None = None

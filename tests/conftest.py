@@ -73,13 +73,13 @@ def real_model():
 
     loaded = {}
 
-    def load(name="flan-t5-base"):
-        if name not in loaded:
+    def load(name="flan-t5-base", precision="auto"):
+        if (name, precision) not in loaded:
             try:
-                loaded[name] = Classifier(name, device="cpu")
+                loaded[name, precision] = Classifier(name, device="cpu", precision=precision)
             except DownloadError as error:
                 pytest.skip(str(error))
-        return loaded[name]
+        return loaded[name, precision]
 
     yield load
     for classifier in loaded.values():

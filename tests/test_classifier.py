@@ -32,7 +32,7 @@ def test_the_public_names_are_deliberate():
 
 
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_qwen", "tiny_t5"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "w8a8"])
 def test_the_same_bits_alone_at_saturation_on_any_lane_and_after_a_restart(request, model, precision):
     options = {"model": request.getfixturevalue(model), "device": "cpu", "precision": precision}
     jobs = [TICKET | {"state": "Parcel late. " * (1 + 5 * n), "logits": True} for n in range(4)]
@@ -56,7 +56,7 @@ def test_the_fingerprint_tells_apart_what_can_move_an_answer(classifier, tiny_qw
     assert differences(precision="int8") == {"id", "weights", "graph", "precision"}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "w8a8"])
 def test_the_thread_count_moves_no_bit_or_is_in_the_fingerprint(tiny_llama, precision):
     results = []
     for threads in (1, 16):
@@ -84,11 +84,11 @@ def test_a_nan_fails_its_own_job_and_no_other(tmp_path):
 def test_cancelling_drops_a_waiting_job_and_stops_a_running_one(classifier, monkeypatch):
     started, release, ran, run = threading.Event(), threading.Event(), [], DecoderLane.run
 
-    def held(lane, tree, interrupt):
-        ran.append(len(tree.branches))
+    def held(lane, trees, interrupt):
+        ran.append(len(trees[0].branches))
         started.set()
         assert release.wait(30)
-        return run(lane, tree, interrupt)
+        return run(lane, trees, interrupt)
 
     monkeypatch.setattr(DecoderLane, "run", held)
     running = classifier.submit(JOBS["many questions"])

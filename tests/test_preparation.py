@@ -2,8 +2,9 @@ import pytest
 
 from nimble_worker import preparation
 from nimble_worker.engine.devices import Device
+from nimble_worker.engine.memory import memory_free
 from nimble_worker.models.files import ignore_progress
-from nimble_worker.preparation import memory_free, memory_needed, prepare
+from nimble_worker.preparation import memory_needed, prepare
 from nimble_worker.settings import ModelSettings
 
 CPU, GPU = Device("cpu", "a CPU"), Device("cuda", "a GPU")

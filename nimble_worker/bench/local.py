@@ -70,7 +70,7 @@ class LocalSubject:
             built.graph, self.device, threads=self.threads, lanes=settings.lanes, tunings=settings.tunings
         )
         with closing(engine):
-            engine.try_largest()
+            engine.warm_up()
             yield lambda n: partial(engine.run, built.plan(n)), time.perf_counter() - started
 
     def floor(self, built: Built) -> Prepare | None:

@@ -10,13 +10,14 @@ from huggingface_hub.file_download import repo_folder_name
 
 from nimble_worker.checkup.findings import Finding, fault, gigabytes, ok, warning
 from nimble_worker.engine.devices import Device
+from nimble_worker.engine.memory import memory_free
 from nimble_worker.models.built import MANIFEST_FILE
 from nimble_worker.models.cards import DEFAULT_MODEL
 from nimble_worker.models.hub import HubSource
 from nimble_worker.models.recipe import recipe_for
 from nimble_worker.models.resolve import finished_folder, target_for
 from nimble_worker.models.store import built_folder
-from nimble_worker.preparation import built_size, memory_free, memory_needed
+from nimble_worker.preparation import built_size, memory_needed, precision_of
 from nimble_worker.settings import ModelSettings
 
 _MOVE_THE_CACHE = "name another folder with --cache-dir, or bring a model made by `pull --output`"
@@ -30,7 +31,7 @@ def check_memory(settings: ModelSettings, device: Device) -> Finding:
         return ok("memory", detail)
     remedies = ["free some (a running worker holds its model)"]
     remedies += ["use fewer --lanes"] * (settings.lanes > 1)
-    remedies += ["use --precision int8"] * (settings.precision != "int8")
+    remedies += ["use --precision int8"] * (precision_of(settings) not in ("int8", "w8a8"))
     repair = f"{', '.join(remedies)}, or choose a smaller model"
     if built_size(settings, device) <= free:
         return warning("memory", f"{detail}: the weights fit, but the largest job may not", repair)

@@ -87,6 +87,17 @@ def batch(
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
+def _as_begun(settings: "Settings", precision: str) -> "Settings":
+    """For a resumed run, `auto` is the precision of the rows that are there."""
+    from nimble_worker.settings import PRECISIONS
+
+    if settings.balancer or settings.precision != "auto" or precision not in PRECISIONS:
+        return settings
+    from nimble_worker.models.resolve import finished_folder
+
+    return settings if finished_folder(settings) else settings.model_copy(update={"precision": precision})
+
+
 def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     """Returns the summary's last line."""
     import time
@@ -101,6 +112,8 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     if output.was_finished and settings.balancer:
         return finished
     pin, kept = output.earlier.fingerprint.id if output.earlier else None, output.summary.rows
+    if output.earlier:
+        settings = _as_begun(settings, output.earlier.fingerprint.precision)
     with ExitStack() as stack:
         try:
             with loading_progress() as on_progress:

@@ -28,7 +28,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         on_gpu = f", and {report.gpu_memory_bytes / 1e9:.1f} GB on the GPU" if report.gpu_memory_bytes else ""
         yield "peak memory", f"{report.peak_memory_bytes / 1e9:.2f} GB{on_gpu}"
     if report.ready_seconds:
-        yield "ready in", f"{report.ready_seconds:.1f} s from a warm cache, the largest job tried"
+        yield "ready in", f"{report.ready_seconds:.1f} s from a warm cache"
     if report.capacity:
         yield from _capacity_rows(report.capacity)
 

@@ -41,7 +41,8 @@ def calibrate(
     from nimble_worker.decisions.calibration import Calibration
     from nimble_worker.decisions.errors import SettingsError
     from nimble_worker.decisions.text_files import user_path
-    from nimble_worker.models.calibration_file import calibration_json, origin_of
+    from nimble_worker.models.calibration_file import calibration_json
+    from nimble_worker.models.resolve import origin_of
     from nimble_worker.quality import calibrating
     from nimble_worker.quality.outputs import check_output, write_output
 

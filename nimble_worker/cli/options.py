@@ -38,7 +38,7 @@ _SHARED = {
     "adapter": _flag(str, "REPO|DIR", "A PEFT LoRA to merge into the model."),
     "calibration": _flag(str, "FILE", "A file from `calibrate`, or Ollaya's calibration.json."),
     "device": _flag(str, "auto|cpu|cuda", "Where to run. auto takes a GPU if one can be used."),
-    "precision": _flag(str, "auto|fp32|fp16|int8", "How the weights are held."),
+    "precision": _flag(str, "auto|fp32|fp16|int8|w8a8", "How the weights are held and multiplied."),
     "threads": _flag(int, "N", "CPU threads. Default: the cores this process may use."),
     "lanes": _flag(int, "N", "Jobs on the device at once, sharing one copy of the weights. Default: 1."),
     "gpu_tuning": _flag(str, "NAMES", "GPU optimisations to switch on; see docs/performance.md."),

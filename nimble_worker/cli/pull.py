@@ -24,12 +24,13 @@ def pull(
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
     from nimble_worker.models.recipe import recipe_for
-    from nimble_worker.models.resolve import finished_folder, target_for
+    from nimble_worker.models.resolve import device_wanted, finished_folder, target_for
     from nimble_worker.models.store import cached_build, export_build
 
     if finished_folder(settings):
         raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
-    device = choose_device("auto").kind if settings.device == "auto" else settings.device
+    wanted = device_wanted(settings)
+    device = choose_device("auto").kind if wanted == "auto" else wanted
     check_tunings(settings.tunings, device, settings.lanes)
     with loading_progress() as on_progress:
         recipe = recipe_for(settings, on_progress, refresh=True)

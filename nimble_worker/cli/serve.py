@@ -111,13 +111,11 @@ def _gateway(settings: "Settings") -> "Backend":
 def _load(settings: "Settings") -> "Scorer":
     from nimble_worker.classifier import Classifier
     from nimble_worker.cli.progress import loading_progress
-    from nimble_worker.logs import log
 
     with ExitStack() as unless_ready:
         with loading_progress() as on_progress:
             classifier = Classifier(**settings.for_classifier(), on_progress=on_progress)
         unless_ready.enter_context(classifier)
-        log.info("warming up with the largest job", model=classifier.name)
         classifier.warm_up()
         unless_ready.pop_all()
     return classifier

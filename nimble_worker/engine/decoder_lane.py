@@ -54,7 +54,17 @@ class DecoderLane:
             for tokens, span in zip(stored, pairwise(starts), strict=True)
         }
 
-    def run(self, tree: Tree, interrupt: Interrupt) -> Reading:
+    def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Reading]:
+        return [self._run_tree(tree, interrupt) for tree in trees]
+
+    def try_largest(self, interrupt: Interrupt) -> None:
+        """Each after a past of zeros, which costs nothing to compute."""
+        if self._images:
+            self._images.try_largest(interrupt)
+        for run in largest_runs(self._max_tokens, self._limits):
+            self._step(run, self._session.zeros(STATE_PREFIX, past=run.past), range(0), interrupt)
+
+    def _run_tree(self, tree: Tree, interrupt: Interrupt) -> Reading:
         tree, embeddings = self._embed(tree, interrupt)
         start = tree.prefix[: self._limits.whole_blocks(tree.opening)]
         opening, runs = self._openings[start], schedule(tree, self._limits)
@@ -72,13 +82,6 @@ class DecoderLane:
             self._clear_caches()
         reading: Reading = logits.tolist()
         return reading
-
-    def try_largest(self, interrupt: Interrupt) -> None:
-        """Each after a past of zeros, which costs nothing to compute."""
-        if self._images:
-            self._images.try_largest(interrupt)
-        for run in largest_runs(self._max_tokens, self._limits):
-            self._step(run, self._session.zeros(STATE_PREFIX, past=run.past), range(0), interrupt)
 
     def _embed(self, tree: Tree, interrupt: Interrupt) -> tuple[Tree, Embeddings | None]:
         if not tree.tiles:

@@ -1,6 +1,6 @@
 """The floor: a graph's weight matrices multiplied by a job's tokens, and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from nimble_worker.engine.devices import Device
-from nimble_worker.engine.encoder_decoder_lane import Trie
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.session import Interrupt, Tensor
+from nimble_worker.engine.tries import Trie, runs_of
 from nimble_worker.layouts.plan import Plan, Tree
 
 
@@ -20,12 +20,17 @@ class Floor:
 
     def __init__(self, graph_path: Path, device: Device, threads: int) -> None:
         model = onnx.load(graph_path, load_external_data=False)
+        self._packs = any(value.name == "encoder_slots" for value in model.graph.input)
         self._inputs = _keep_products(model)
         self._session = Runtime(graph_path, device, threads, graph=model).session()
 
     def prepare(self, plan: Plan) -> Callable[[], None]:
         """What to time. Its inputs are on the device already."""
-        activations = [self._activations(tree) for tree in plan.trees]
+        runs = [[tree] for tree in plan.trees]
+        if self._packs:
+            together = runs_of([t.prefix for t in plan.trees], [Trie.of(t.branches) for t in plan.trees])
+            runs = [[plan.trees[index] for index in run] for run in together]
+        activations = [self._activations(trees) for trees in runs]
 
         def multiply() -> None:
             for held in activations:
@@ -33,16 +38,20 @@ class Floor:
 
         return multiply
 
-    def _activations(self, tree: Tree) -> dict[str, Tensor]:
+    def _activations(self, trees: Sequence[Tree]) -> dict[str, Tensor]:
         rows = {
-            "all": Plan((tree,)).token_count,
-            "prefix": len(tree.prefix),
-            "branches": len(Trie.of(tree.branches).steps) + 1,
+            "all": Plan(tuple(trees)).token_count,
+            "prefix": sum(len(tree.prefix) for tree in trees),
+            "branches": sum(Trie.of(tree.branches).nodes for tree in trees),
         }
-        noise = np.random.default_rng(0)
+        normal = np.random.default_rng(0).standard_normal
+
+        def noise(shape: tuple[int, int], dtype: Any) -> Tensor:
+            values = normal(shape)
+            return self._session.on_device((np.abs(values) if dtype == np.uint8 else values).astype(dtype))
+
         return {
-            name: self._session.on_device(noise.standard_normal((rows[group], width)).astype(dtype))
-            for name, (group, width, dtype) in self._inputs.items()
+            name: noise((rows[group], width), dtype) for name, (group, width, dtype) in self._inputs.items()
         }
 
 
@@ -66,7 +75,7 @@ def _keep_products(model: onnx.ModelProto) -> dict[str, tuple[str, int, Any]]:
     previous = None
     for product in (node for node in graph.node if node.doc_string):
         group, width = product.doc_string.split()
-        # The last operand is the matrix, or an int8 one's scales: it has the arithmetic's type.
+        # The last operand is the matrix, int8's scales or w8a8's zero point: it has the input's type.
         stored = weights.get(product.input[-1])
         name = f"{group}.{width}"
         inputs[name] = (
@@ -75,7 +84,9 @@ def _keep_products(model: onnx.ModelProto) -> dict[str, tuple[str, int, Any]]:
             helper.tensor_dtype_to_np_dtype(stored.data_type) if stored else np.float32,
         )
         product.input[0] = after(previous or name, name, -1, int(width))
-        if stored is None:
+        if product.op_type == "MatMulIntegerToFloat":
+            product.input[2] = op("Constant", value_float=1.0)
+        elif stored is None:
             narrow = weights[makers[makers[product.input[1]].input[0]].input[0]]
             product.input[1] = op(
                 "Cast", after(product.input[0], narrow.name, *narrow.dims), to=TensorProto.FLOAT

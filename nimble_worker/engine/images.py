@@ -4,9 +4,11 @@ An image token is written -1, -2, ... after its row of the embeddings, so it is 
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from nimble_worker.engine.packing import Arrays
@@ -49,6 +51,13 @@ class ImageEncoder:
             "position_shares": (down * across).reshape(-1, grid, grid),
         }
         return self._session.run(feed, interrupt, output="embeddings")[0]
+
+
+def patches_a_token(tower_path: Path) -> int:
+    inputs = onnx.load(tower_path, load_external_data=False).graph.input
+    pixels = next(value for value in inputs if value.name == "pixels")
+    _, down, across, *_ = (size.dim_value for size in pixels.type.tensor_type.shape.dim)
+    return int(down * across)
 
 
 def resize_shares(cells: int, size: int) -> NDArray[np.float32]:

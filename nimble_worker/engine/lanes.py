@@ -14,15 +14,19 @@ from nimble_worker.engine.cpu import return_freed_memory, usable_cores
 from nimble_worker.engine.decoder_lane import DecoderLane
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.encoder_decoder_lane import EncoderDecoderLane
-from nimble_worker.engine.images import ImageEncoder
+from nimble_worker.engine.images import ImageEncoder, patches_a_token
+from nimble_worker.engine.memory import has_room, run_bytes
 from nimble_worker.engine.rows_lane import RowsLane
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.schedule import Limits
 from nimble_worker.engine.session import Interrupt
 from nimble_worker.layouts.plan import Plan, Reading, Tokens, Tree
+from nimble_worker.logs import log
 from nimble_worker.models.built import LoadableModel, VisionGraph
 
 T = TypeVar("T")
+
+_SMALL_JOB = Plan((Tree((0,) * 4, ((0, 0), (1, 0))),))
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Graph:
 
 
 class _Runner(Protocol):
-    def run(self, tree: Tree, interrupt: Interrupt) -> Reading: ...
+    def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Reading]: ...
 
     def try_largest(self, interrupt: Interrupt) -> None: ...
 
@@ -54,7 +58,7 @@ class Lane:
         self._runner = self._call(start)
 
     def run(self, plan: Plan, interrupt: Interrupt) -> list[Reading]:
-        return self._call(lambda: [self._runner.run(tree, interrupt) for tree in plan.trees])
+        return self._call(lambda: self._runner.run(plan.trees, interrupt))
 
     def try_largest(self) -> None:
         self._call(lambda: self._runner.try_largest(Interrupt.for_trial()))
@@ -78,6 +82,7 @@ class Engine:
         tunings: frozenset[str] = frozenset(),
     ) -> None:
         check_tunings(tunings, device.kind, lanes)
+        self._graph, self._device = graph, device
         self.lanes, self.threads = lanes, threads or usable_cores()
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for lane in _without_frames(partial(_start_lanes, graph, device, self.threads, lanes, tunings)):
@@ -96,8 +101,20 @@ class Engine:
         with self.lane() as lane:
             return lane.run(plan, Interrupt())
 
+    def warm_up(self) -> None:
+        """Fails now if the device cannot serve the largest job.
+
+        On a CPU that job takes many seconds, and differs from a small one only in its memory. So it is
+        run only where the free memory is under a bound on what it needs.
+        """
+        is_bounded = self._device.kind == "cpu" and self._graph.kind != "rows"
+        if is_bounded and has_room(self.lanes * largest_job_bytes(self._graph, self._device), self._device):
+            self.run(_SMALL_JOB)
+        else:
+            log.info("trying the largest job, to see that it fits in memory")
+            self.try_largest()
+
     def try_largest(self) -> None:
-        """Fails now if the device cannot hold the largest job."""
         with ExitStack() as held:
             for _ in range(self.lanes):
                 held.enter_context(self.lane()).try_largest()
@@ -130,13 +147,38 @@ def _start_runner(runtime: Runtime, tower: Runtime | None, graph: Graph, tunings
         return RowsLane(session, graph.max_tokens)
     if graph.kind == "encoder-decoder":
         return EncoderDecoderLane(session, graph.max_tokens)
-    limits, paged = limits_for(runtime.device, tunings), runtime.device.kind == "cuda"
-    if graph.prefill_tokens:
-        limits = replace(limits, prefix_tokens=max(limits.block, limits.whole_blocks(graph.prefill_tokens)))
+    limits, paged = _limits_of(graph, runtime.device, tunings), runtime.device.kind == "cuda"
     images = ImageEncoder(tower.session(), graph.vision.most_tokens) if tower and graph.vision else None
     return DecoderLane(
         session, graph.openings, graph.max_tokens, limits, paged=paged, replays=runtime.replays, images=images
     )
+
+
+def _limits_of(graph: Graph, device: Device, tunings: frozenset[str]) -> Limits:
+    limits = limits_for(device, tunings)
+    if graph.prefill_tokens:
+        return replace(limits, prefix_tokens=max(limits.block, limits.whole_blocks(graph.prefill_tokens)))
+    return limits
+
+
+def largest_job_bytes(graph: Graph, device: Device) -> int:
+    """A bound on the working memory of one lane, for a graph that we built for a CPU."""
+    longest = graph.max_tokens
+    if graph.kind == "encoder-decoder":
+        return run_bytes(graph.path, rows=longest, queries=longest, keys=longest)
+    limits = _limits_of(graph, device, frozenset())
+    prefix, branches = min(longest, limits.prefix_tokens), limits.branch_tokens
+    needed = run_bytes(
+        graph.path,
+        rows=prefix + branches,
+        queries=branches,
+        keys=longest + branches,
+        branches=limits.branches,
+    )
+    if graph.vision:
+        patches = graph.vision.most_tokens * patches_a_token(graph.vision.path)
+        needed += run_bytes(graph.vision.path, rows=patches, queries=patches, keys=patches)
+    return needed
 
 
 def _without_frames(work: Callable[[], T]) -> T:

@@ -1,5 +1,7 @@
 """Runs a tree on a graph of Ollaya's contract, which takes whole rows and shares nothing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nimble_worker.engine.session import Interrupt, Session
@@ -13,7 +15,13 @@ class RowsLane:
     def __init__(self, session: Session, max_tokens: int) -> None:
         self._session, self._max_tokens = session, max_tokens
 
-    def run(self, tree: Tree, interrupt: Interrupt) -> Reading:
+    def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Reading]:
+        return [self._run_tree(tree, interrupt) for tree in trees]
+
+    def try_largest(self, interrupt: Interrupt) -> None:
+        self._run_tree(Tree((0,) * (self._max_tokens - 1), ((0,),)), interrupt)
+
+    def _run_tree(self, tree: Tree, interrupt: Interrupt) -> Reading:
         rows = [tree.prefix + branch for branch in tree.branches]
         longest = max(map(len, rows))
         width = longest + -longest % _ROW_MULTIPLE
@@ -27,6 +35,3 @@ class RowsLane:
             }
             reading += self._session.run(feed, interrupt, output="cand_logits")[0].tolist()
         return reading
-
-    def try_largest(self, interrupt: Interrupt) -> None:
-        self.run(Tree((0,) * (self._max_tokens - 1), ((0,),)), interrupt)

@@ -61,6 +61,9 @@ class Session:
         self._binding = self._new_binding()
         self._recordings: dict[Hashable, _Recording] = {}
 
+    def takes(self, name: str) -> bool:
+        return name in self._inputs
+
     def input_shape(self, name: str) -> list[Any]:
         """A free dimension is given by its name."""
         return list(self._inputs[name].shape)

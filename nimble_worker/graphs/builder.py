@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from nimble_worker.graphs import w8a8
 from nimble_worker.graphs.checkpoint import Floats, Matrix
 from nimble_worker.graphs.weights_file import INT8_BLOCK, WEIGHTS_FILE, Blocks, WeightsFile, quantized
+from nimble_worker.settings import Precision as Precision
 
 Device = Literal["cpu", "cuda"]
-Precision = Literal["fp32", "fp16", "int8"]
 Shape = Sequence[int | str]
 
 FUSED_OPERATORS = "com.microsoft"
@@ -43,6 +44,7 @@ class GraphBuilder:
         self._initializers: dict[str, TensorProto] = {}
         self._inputs: dict[str, ValueInfoProto] = {}
         self._outputs: list[ValueInfoProto] = []
+        self._quantized: dict[str, tuple[str, str]] = {}
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self.ops(1, kind, *inputs, **attributes)[0]
@@ -66,9 +68,7 @@ class GraphBuilder:
         self._outputs[-1].doc_string = value
 
     def ints(self, *values: int) -> str:
-        name = f"ints{list(values)}"
-        self._initializers[name] = numpy_helper.from_array(np.array(values, np.int64), name)
-        return name
+        return self._inline(f"ints{list(values)}", np.array(values, np.int64))
 
     def constant(self, values: NDArray[Any], dtype: Any = None) -> str:
         return self._weight("constant", dtype or self.dtype, values.shape, lambda: [values])
@@ -109,6 +109,8 @@ class GraphBuilder:
 
         if self.target.precision == "int8":
             product = self._int8_product(x, name, height, width, blocks)
+        elif self.target.precision == "w8a8":
+            product = self._w8a8_product(x, name, height, width, blocks)
         else:
             stored = np.float16 if self.target.precision == "fp16" else np.float32
             weight = self._weight(name, stored, (height, width), blocks)
@@ -154,6 +156,11 @@ class GraphBuilder:
             graph, opset_imports=[standard, helper.make_opsetid(FUSED_OPERATORS, 1)], ir_version=10
         )
 
+    def _inline(self, name: str, values: NDArray[Any]) -> str:
+        """A small constant, kept in the graph itself and once for each name."""
+        self._initializers[name] = numpy_helper.from_array(values, name)
+        return name
+
     def _weight(self, name: str, dtype: Any, shape: Sequence[int], blocks: Blocks) -> str:
         name = f"{name}#{len(self._initializers)}"
         self._initializers[name] = self.weights.add(name, dtype, shape, blocks)
@@ -185,6 +192,40 @@ class GraphBuilder:
             block_size=INT8_BLOCK,
             accuracy_level=level,
         )
+
+    def _w8a8_product(self, x: str, name: str, height: int, width: int, blocks: Blocks) -> str:
+        if x not in self._quantized:
+            self._quantized[x] = self._quantized_rows(x, width)
+        rows, row_scales = self._quantized[x]
+        # Written in this order, so the matrix is quantized once and only its scales are kept.
+        scales: list[Floats] = []
+
+        def write_steps() -> Iterator[NDArray[np.int8]]:
+            steps, found = w8a8.quantized_columns(name, blocks(), height, width)
+            scales[:] = [found]
+            yield steps
+
+        weight = self._weight(name, np.int8, (width, height), write_steps)
+        weight_scales = self._weight(name, np.float32, (height,), lambda: scales)
+        zero = self._inline("zero_point", np.array(w8a8.ZERO_POINT, np.uint8))
+        return self.op("ms.MatMulIntegerToFloat", rows, weight, row_scales, weight_scales, zero)
+
+    def _quantized_rows(self, x: str, width: int) -> tuple[str, str]:
+        """x rotated and as bytes, and its scales. Each row has its own, so no token moves another."""
+        block, parts = w8a8.rotation_sizes(width)
+        x = self.op("MatMul", self.reshape(x, -1, block), self._inline(f"mix{block}", w8a8.hadamard(block).T))
+        if parts > 1:
+            across = self._inline(f"mix_parts{parts}", w8a8.hadamard(parts))
+            x = self.op("MatMul", across, self.reshape(x, -1, parts, width // parts))
+        x = self.reshape(x, -1, width)
+        sizes = self.op("Abs", x)
+        # ReduceMax can miss a NaN, which as a byte would pass for a number. The sum keeps it.
+        largest = self.op("Min", *(self.op(kind, sizes, self.ints(1)) for kind in ("ReduceMax", "ReduceSum")))
+        # A row of zeros gets the scale 0, which makes its product 0 whatever bytes it becomes.
+        scales = self.op("Mul", largest, self._inline("step", np.array(1 / w8a8.LARGEST_STEP, np.float32)))
+        zero = numpy_helper.from_array(np.array([w8a8.ZERO_POINT], np.uint8))
+        zeros = self.op("ConstantOfShape", self.op("Shape", scales), value=zero)
+        return self.op("QuantizeLinear", x, scales, zeros, axis=1, block_size=width), scales
 
 
 def _described(name: str, dtype: Any, shape: Shape) -> ValueInfoProto:

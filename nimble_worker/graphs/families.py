@@ -62,6 +62,8 @@ def precision_for(
     if device == "cpu":
         small = architecture.rough_parameters <= _MOST_PARAMETERS_IN_FP32
         return asked if asked != "auto" else "fp32" if small else "fp16"
+    if asked == "w8a8":
+        raise SettingsError("precision: w8a8 runs on a CPU only; on CUDA, int8 has the small weights")
     if isinstance(architecture, T5Config):
         return "fp32" if asked == "auto" else asked
     if asked == "fp32":

@@ -37,8 +37,8 @@ class T5Config(BaseModel):
 
 def build_t5(config: T5Config, checkpoint: Checkpoint, target: Target) -> GraphBuilder:
     """Its arithmetic is fp32 on every device, since T5's activations overflow fp16."""
-    graph = _T5Graph(config, checkpoint, target)
-    table = checkpoint.matrix("shared.weight", config.vocab_size, config.d_model)
+    graph = T5Graph(config, checkpoint, target)
+    table = graph.embedding()
     start = graph.constant(np.array([config.decoder_start_token_id]), np.int32)
     prompt, steps = graph.input("tokens", np.int32, ["tokens"]), graph.input("steps", np.int32, ["steps"])
     embedded = graph.embed(table, graph.op("Concat", prompt, start, steps, axis=0))
@@ -53,20 +53,35 @@ def build_t5(config: T5Config, checkpoint: Checkpoint, target: Target) -> GraphB
     bias = graph.op("Add", bias, graph.input("ancestor_mask", np.float32, ["nodes", "nodes"]))
     decoded = graph.stack("decoder", config.num_decoder_layers or config.num_layers, nodes, bias, encoded)
 
-    if config.tie_word_embeddings if config.scale_decoder_outputs is None else config.scale_decoder_outputs:
-        decoded = graph.op("Mul", decoded, graph.constant(np.array([config.d_model**-0.5])))
-    if "lm_head.weight" in checkpoint or not config.tie_word_embeddings:
-        table = checkpoint.matrix("lm_head.weight", config.vocab_size, config.d_model)
-    likelihoods = graph.op("LogSoftmax", graph.linear(decoded, table), axis=-1)
+    likelihoods = graph.op("LogSoftmax", graph.linear(graph.scaled(decoded), graph.head()), axis=-1)
     picked = graph.op("GatherND", likelihoods, graph.input("picks", np.int64, ["picks", 2]))
     graph.output("logits", picked, np.float32, ["picks"])
     return graph
 
 
-class _T5Graph(GraphBuilder):
+class T5Graph(GraphBuilder):
     def __init__(self, config: T5Config, checkpoint: Checkpoint, target: Target) -> None:
         super().__init__(target)
         self._config, self._checkpoint = config, checkpoint
+
+    def embedding(self) -> Matrix:
+        return self._matrix("shared", self._config.vocab_size, self._config.d_model)
+
+    def head(self) -> Matrix:
+        if self._config.tie_word_embeddings and "lm_head.weight" not in self._checkpoint:
+            return self.embedding()
+        return self._matrix("lm_head", self._config.vocab_size, self._config.d_model)
+
+    def scaled(self, decoded: str) -> str:
+        """What the head multiplies."""
+        config = self._config
+        if (
+            config.tie_word_embeddings
+            if config.scale_decoder_outputs is None
+            else config.scale_decoder_outputs
+        ):
+            return self.op("Mul", decoded, self.constant(np.array([config.d_model**-0.5])))
+        return decoded
 
     def stack(self, side: str, layers: int, residual: str, bias: str, encoded: str | None = None) -> str:
         parts = ["SelfAttention", *(["EncDecAttention"] if encoded else []), "DenseReluDense"]
@@ -87,13 +102,17 @@ class _T5Graph(GraphBuilder):
             x, residual = self.add_norm(change, residual, next_gain, self._config.layer_norm_epsilon)
         return x
 
-    def position_bias(self, side: str, positions: str) -> str:
-        """[1, heads, queries, keys], looked up by how far each key lies from each query."""
+    def position_bias(self, side: str, positions: str, queries: str | None = None) -> str:
+        """[1, heads, queries, keys], looked up by how far each key lies from each query.
+
+        `queries` are their positions, shaped to broadcast against the keys'.
+        """
         config, reach = self._config, self._config.relative_attention_max_distance
         name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         learnt = self._checkpoint.array(name, config.relative_attention_num_buckets, config.num_heads)
         by_offset = learnt[_buckets(np.arange(-reach, reach + 1), len(learnt), reach, side == "encoder")].T
-        offsets = self.op("Sub", self.op("Add", positions, self.ints(reach)), self.reshape(positions, -1, 1))
+        keys = self.op("Add", positions, self.ints(reach))
+        offsets = self.op("Sub", keys, queries or self.reshape(positions, -1, 1))
         offsets = self.op("Min", self.op("Max", offsets, self.ints(0)), self.ints(2 * reach))
         return self.op("Gather", self.constant(by_offset[None]), offsets, axis=2)
 

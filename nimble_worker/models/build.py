@@ -13,6 +13,7 @@ from nimble_worker.graphs.families import Architecture, layout_of
 from nimble_worker.graphs.lfm2 import Lfm2VlConfig
 from nimble_worker.graphs.lora import MergedCheckpoint
 from nimble_worker.graphs.t5 import T5Config, build_t5
+from nimble_worker.graphs.t5_packed import build_packed_t5
 from nimble_worker.graphs.vision_tower import VISION_WEIGHTS_FILE, build_vision_tower
 from nimble_worker.graphs.weights_file import WEIGHTS_FILE
 from nimble_worker.layouts.labels import LabelsLayout
@@ -103,7 +104,9 @@ def graph_for(
     max_tokens: int,
 ) -> GraphBuilder:
     if isinstance(architecture, T5Config):
-        return build_t5(architecture, checkpoint, target)
+        # The other precisions keep their graph, and so the bits that stored results have.
+        build = build_packed_t5 if target.precision == "w8a8" else build_t5
+        return build(architecture, checkpoint, target)
     images = isinstance(architecture, Lfm2VlConfig)
     return build_decoder(architecture.read(checkpoint), target, code_ids, max_tokens, images=images)
 

@@ -1,7 +1,5 @@
 """The file that `calibrate` writes and `--calibration` names, or Ollaya's file of that name."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -13,11 +11,8 @@ from nimble_worker.decisions.result import Fingerprint
 from nimble_worker.decisions.strict_json import parse_json
 from nimble_worker.decisions.text_files import read_text
 from nimble_worker.logs import log
-from nimble_worker.models.built import MANIFEST_FILE, read_manifest
 from nimble_worker.models.bundle import bundle_calibration
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import finished_folder
-from nimble_worker.settings import ModelSettings
+from nimble_worker.settings import PRECISIONS, Precision
 
 FORMAT: Final = 1
 
@@ -69,19 +64,6 @@ class _File(_Strict):
     fitted_texts: list[str] = []
 
 
-def origin_of(settings: ModelSettings) -> str | None:
-    """Alike for all builds of one checkpoint and its adapters, whose weights differ. None if unknown."""
-    if folder := finished_folder(settings):
-        sources = read_manifest(folder).sources if (folder / MANIFEST_FILE).is_file() else []
-        # A manifest has a repository with its commit, but of a folder only the name.
-        if not (sources and all("/" in source for source in sources)):
-            return None
-    else:
-        recipe = recipe_for(settings)
-        sources = [source.identity() for source in (recipe.weights, *recipe.adapters)]
-    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
-
-
 def calibration_json(
     calibration: Calibration,
     model_name: str,
@@ -127,6 +109,14 @@ def fit_of(path: Path) -> tuple[set[str], set[str]]:
     if isinstance(stored, Calibration):
         return set(), set()
     return set(stored.question_sets), set(stored.fitted_texts)
+
+
+def fitted_precision(path: Path, device: str) -> Precision | None:
+    """None unless the file says that it was fitted on this kind of device."""
+    stored = _read(path)
+    if isinstance(stored, Calibration) or stored.model.device != device:
+        return None
+    return next((known for known in PRECISIONS if known == stored.model.precision), None)
 
 
 def _read(path: Path) -> _File | Calibration:

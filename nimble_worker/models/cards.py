@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from nimble_worker.settings import Precision
+
 DEFAULT_MODEL = "flan-t5-base"
 
 
@@ -20,6 +22,8 @@ class Pin(BaseModel):
 class Card(BaseModel):
     name: str
     temperature: float
+    # What `auto` means on a CPU, where it was measured to decide as fp32 does.
+    cpu_precision: Precision | None = None
     weights: Pin
     adapter: Pin | None = None
     config: dict[str, Any]

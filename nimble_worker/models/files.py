@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +18,40 @@ Record = TypeVar("Record", bound=BaseModel)
 
 _CHUNK = 2**22
 
+_is_loading_next = ContextVar("is_loading_next", default=False)
+# For each file, what identified its contents when it was hashed, and the hash.
+_handed_on: dict[Path, tuple[tuple[int, ...], str]] = {}
+
 
 def ignore_progress(_: Progress) -> None:
     pass
 
 
+@contextmanager
+def before_loading() -> Iterator[None]:
+    """A hash taken inside also serves the next reader of its file, if the file is unchanged by then.
+
+    Only that one: a later load must find damage that left a file's times alone.
+    """
+    token = _is_loading_next.set(True)
+    try:
+        yield
+    finally:
+        _is_loading_next.reset(token)
+
+
 def sha256_of(path: Path, on_progress: OnProgress = ignore_progress) -> str:
-    digest, size = hashlib.sha256(), path.stat().st_size
+    status = path.stat()
+    stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if _is_loading_next.get():
+        _handed_on[path] = stamp, (digest := _hashed(path, status.st_size, on_progress))
+        return digest
+    earlier, digest = _handed_on.pop(path, (None, ""))
+    return digest if earlier == stamp else _hashed(path, status.st_size, on_progress)
+
+
+def _hashed(path: Path, size: int, on_progress: OnProgress) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK):
             digest.update(chunk)

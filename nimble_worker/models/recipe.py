@@ -36,6 +36,11 @@ class Recipe:
     adapters: tuple[Source, ...] = ()
     card: Card | None = None
 
+    @property
+    def unchanged_card(self) -> Card | None:
+        """What a card says of its model's answers does not hold under an adapter of the user's."""
+        return self.card if self.card and len(self.adapters) == bool(self.card.adapter) else None
+
     def key(self, target: Target) -> str:
         sources = [source.identity() for source in (self.weights, *self.adapters)]
         temperature = self.card.temperature if self.card else None
@@ -49,8 +54,8 @@ class Recipe:
         return self._from_adapters("tokenizer.json") or require(self.weights, "tokenizer.json")
 
     def temperature(self) -> float:
-        if self.card and len(self.adapters) == bool(self.card.adapter):
-            return self.card.temperature
+        if card := self.unchanged_card:
+            return card.temperature
         path = self._from_adapters("temperature_config.json")
         if path is None:
             return self.card.temperature if self.card else 1.0

@@ -1,8 +1,11 @@
 """What `--model` means: a built folder, an Ollaya bundle, or a recipe to find in the store."""
 
+import hashlib
+import json
 from pathlib import Path
+from typing import Literal
 
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.decisions.errors import ModelError, SettingsError
 from nimble_worker.decisions.text_files import user_path
 from nimble_worker.graphs.builder import Device, Target
 from nimble_worker.graphs.families import precision_for
@@ -10,12 +13,13 @@ from nimble_worker.graphs.qwen3_5 import Qwen35Config
 from nimble_worker.layouts.plan import Layout
 from nimble_worker.models.built import MANIFEST_FILE, LoadableModel, check_files, open_built, read_manifest
 from nimble_worker.models.bundle import DECISION_FILE, open_bundle
+from nimble_worker.models.calibration_file import fitted_precision
 from nimble_worker.models.cards import find_card
 from nimble_worker.models.files import OnProgress, ignore_progress
 from nimble_worker.models.recipe import Recipe, recipe_for
-from nimble_worker.models.store import cached_build
+from nimble_worker.models.store import built_folder, cached_build
 from nimble_worker.models.tokenizer import FileTokenizer
-from nimble_worker.settings import GRAPH_TUNINGS, ModelSettings
+from nimble_worker.settings import GRAPH_TUNINGS, ModelSettings, Precision
 
 
 def finished_folder(settings: ModelSettings) -> Path | None:
@@ -27,11 +31,11 @@ def finished_folder(settings: ModelSettings) -> Path | None:
     return folder.resolve() if is_finished else None
 
 
-def device_wanted(settings: ModelSettings) -> str:
-    """A built folder runs only on the device it was built for, so there `auto` means that one."""
+def device_wanted(settings: ModelSettings) -> Literal["auto", Device]:
+    """A built folder runs only on the device it was built for, and w8a8 on a CPU: `auto` then means that."""
     folder = finished_folder(settings)
     if folder is None or not (folder / MANIFEST_FILE).is_file():
-        return settings.device
+        return "cpu" if (settings.device, settings.precision) == ("auto", "w8a8") else settings.device
     built_for = read_manifest(folder).device
     if settings.device not in ("auto", built_for):
         raise SettingsError(
@@ -41,7 +45,7 @@ def device_wanted(settings: ModelSettings) -> str:
 
 
 def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Target:
-    precision = precision_for(recipe.architecture, device, settings.precision)
+    precision = precision_for(recipe.architecture, device, _precision_wanted(recipe, settings, device))
     tunings = settings.tunings
     if device == "cuda" and isinstance(recipe.architecture, Qwen35Config):
         # GatedDeltaNet's own normalising has another epsilon than the model's. The CPU never uses it.
@@ -53,9 +57,16 @@ def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress)
     if folder := finished_folder(settings):
         return _open_finished(folder, settings, on_progress)
     recipe = recipe_for(settings, on_progress)
-    return open_built(
-        *cached_build(recipe, target_for(recipe, settings, device), settings.cache_dir, on_progress)
-    )
+    target = target_for(recipe, settings, device)
+    try:
+        built = cached_build(recipe, target, settings.cache_dir, on_progress)
+    except ModelError as error:
+        # A cache that is offline or read-only. Taking what it has would let the cache decide the bits.
+        fp32 = built_folder(recipe, Target(device, "fp32"), settings.cache_dir)
+        if settings.precision == "auto" and target.precision == "w8a8" and (fp32 / MANIFEST_FILE).is_file():
+            raise type(error)(f"{error}; the cache has this model for --precision fp32") from error
+        raise
+    return open_built(*built)
 
 
 def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> Layout:
@@ -66,6 +77,30 @@ def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> 
         return _open_finished(folder, settings, ignore_progress).layout
     recipe = recipe_for(settings)
     return recipe.layout(FileTokenizer(tokenizer_file or recipe.tokenizer_file()))
+
+
+def origin_of(settings: ModelSettings) -> str | None:
+    """Alike for all builds of one checkpoint and its adapters, whose weights differ. None if unknown."""
+    if folder := finished_folder(settings):
+        sources = read_manifest(folder).sources if (folder / MANIFEST_FILE).is_file() else []
+        # A manifest has a repository with its commit, but of a folder only the name.
+        if not (sources and all("/" in source for source in sources)):
+            return None
+    else:
+        recipe = recipe_for(settings)
+        sources = [source.identity() for source in (recipe.weights, *recipe.adapters)]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
+
+
+def _precision_wanted(recipe: Recipe, settings: ModelSettings, device: Device) -> Precision | Literal["auto"]:
+    """It stays `auto` where the architecture's own default is meant."""
+    if settings.precision != "auto":
+        return settings.precision
+    if settings.calibration:
+        # Its temperatures and the user's thresholds were chosen on that precision's logits.
+        return fitted_precision(user_path(settings.calibration), device) or "auto"
+    card = recipe.unchanged_card
+    return (card.cpu_precision if card and device == "cpu" else None) or "auto"
 
 
 def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgress) -> LoadableModel:

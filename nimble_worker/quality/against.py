@@ -5,7 +5,7 @@ from typing import Any
 
 from nimble_worker.decisions.errors import SettingsError
 from nimble_worker.decisions.text_files import user_path
-from nimble_worker.settings import Settings, load_settings
+from nimble_worker.settings import PRECISIONS, Settings, load_settings
 
 _KEYS = (
     "model",
@@ -31,6 +31,11 @@ _TIED = {
 def settings_against(settings: Settings, changes: Sequence[str]) -> Settings:
     """The first run's settings, changed. The second runs in this process unless it names a balancer."""
     changed = dict(map(_change, changes))
+    if changed == {"calibration": None} and settings.calibration and not settings.balancer:
+        from nimble_worker.preparation import precision_of
+
+        # `auto` follows the calibration, and losing that must not change the precision as well.
+        changed["precision"] = precision_of(settings)
     dropped = {"balancer", "management_addr", *(tied for key in changed for tied in _TIED.get(key, ()))}
     try:
         return load_settings(settings.model_dump(exclude=dropped, exclude_unset=True) | changed, environ={})
@@ -44,7 +49,7 @@ def _change(given: str) -> tuple[str, Any]:
         if (key := key.strip().replace("-", "_")) not in _KEYS:
             raise SettingsError(f"--against: {key!r} is not one of {', '.join(_KEYS)}")
         return key, value or None
-    if given in ("fp32", "fp16", "int8"):
+    if given in PRECISIONS:
         return "precision", given
     if given == "uncalibrated":
         return "calibration", None

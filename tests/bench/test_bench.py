@@ -65,16 +65,19 @@ def test_token_jobs_have_their_shape_and_share_only_the_opening():
     assert first.prefix[80:90] != second.prefix[80:90]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "w8a8"])
 def test_the_floor_multiplies_every_layer_s_matrices_and_nothing_else(tiny_llama, precision):
     built = open_model(model_settings(model=tiny_llama, precision=precision), "cpu", ignore_progress)
     model = onnx.load(built.graph_path, load_external_data=False)
     floor._keep_products(model)
     kinds = [node.op_type for node in model.graph.node]
-    assert kinds.count("MatMulNBits" if precision == "int8" else "Gemm") == 2 * 7
+    assert (
+        kinds.count({"int8": "MatMulNBits", "w8a8": "MatMulIntegerToFloat"}.get(precision, "Gemm")) == 2 * 7
+    )
     assert set(kinds) <= {
         "Gemm",
         "MatMulNBits",
+        "MatMulIntegerToFloat",
         "Cast",
         "Shape",
         "Reshape",
@@ -85,8 +88,9 @@ def test_the_floor_multiplies_every_layer_s_matrices_and_nothing_else(tiny_llama
     }
 
 
-def test_a_model_s_report_has_every_figure(tiny_t5):
-    sizing = ("--jobs-per-day", "1000", "--p95-ms", "1e8")
+@pytest.mark.parametrize("precision", ["fp32", "w8a8"])
+def test_a_model_s_report_has_every_figure(tiny_t5, precision):
+    sizing = ("--jobs-per-day", "1000", "--p95-ms", "1e8", "--precision", precision)
     report = json.loads(run_command(*BRIEFLY, "--model", tiny_t5, *sizing, "--json").stdout)
     assert [key for key, value in report.items() if value is None] == ["gpu_memory_bytes"]
     assert report["latency_over_floor"] == pytest.approx(report["latency_ms"]["p50"] / report["floor_ms"])

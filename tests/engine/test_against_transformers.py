@@ -30,7 +30,17 @@ def test_a_tiny_checkpoint_gives_the_logits_of_transformers(tiny, case):
 @pytest.mark.parametrize("job", PRETRAINED_JOBS)
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "flan-t5-base"])
 def test_a_pretrained_model_gives_the_logits_of_transformers(real_model, model, job):
-    assert largest_gap(logits_of(real_model(model), JOBS[job]), REFERENCE[model][job]) < 1e-3
+    assert largest_gap(logits_of(real_model(model, "fp32"), JOBS[job]), REFERENCE[model][job]) < 1e-3
+
+
+@pytest.mark.parametrize("job", PRETRAINED_JOBS)
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "flan-t5-base"])
+def test_a_pretrained_model_in_w8a8_gives_nearly_the_probabilities_of_transformers(real_model, model, job):
+    def probabilities(logits):
+        return {key: np.exp(row - np.logaddexp.reduce(row)) for key, row in logits.items()}
+
+    found = logits_of(real_model(model, "auto" if model == "flan-t5-base" else "w8a8"), JOBS[job])
+    assert largest_gap(probabilities(found), probabilities(REFERENCE[model][job])) < 0.15
 
 
 def test_a_nearly_silent_head_is_not_amplified(tmp_path):
@@ -46,7 +56,7 @@ def test_an_adapter_is_scaled_as_peft_scales_it(tiny_qwen, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["tiny-llama", "tiny-qwen+lora", "tiny-t5"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.05), ("int8", 0.3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.05), ("int8", 0.3), ("w8a8", 0.4)])
 def test_a_smaller_precision_stays_near_fp32(tiny, case, precision, tolerance):
     with Classifier(**tiny[case], device="cpu", precision=precision) as classifier:
         assert largest_gap(logits_of(classifier, TICKET), REFERENCE[case]["ticket"]) < tolerance

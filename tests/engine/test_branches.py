@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from nimble_worker import Classifier
 from nimble_worker.decisions.job import job_from
 from nimble_worker.engine.devices import Device, choose_device
-from nimble_worker.engine.encoder_decoder_lane import Trie
 from nimble_worker.engine.lanes import Engine, Graph, limits_for
 from nimble_worker.engine.packing import pack_paged
 from nimble_worker.engine.schedule import Limits, largest_runs, schedule
+from nimble_worker.engine.tries import Trie
 from nimble_worker.layouts.plan import Plan, Tree
 from nimble_worker.models.files import ignore_progress
 from nimble_worker.models.resolve import open_model

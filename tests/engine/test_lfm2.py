@@ -64,7 +64,7 @@ def test_the_logits_are_those_of_transformers(folders, checkpoint, case):
         assert gap_to_transformers(classifier, checkpoint, case) < 1e-3
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 1e-3), ("int8", 0.2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 1e-3), ("int8", 0.2), ("w8a8", 0.25)])
 def test_a_smaller_precision_stays_near_fp32(folders, precision, tolerance):
     with Classifier(folders["vision"], device="cpu", precision=precision) as classifier:
         assert gap_to_transformers(classifier, "vision", "one image") < tolerance

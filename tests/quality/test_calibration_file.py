@@ -9,9 +9,9 @@ from nimble_worker import Classifier, SettingsError
 from nimble_worker.decisions.calibration import Adjustment, Calibration, set_digest
 from nimble_worker.decisions.job import questions_from
 from nimble_worker.models.built import MANIFEST_FILE
-from nimble_worker.models.calibration_file import calibration_json, load_calibration, origin_of
+from nimble_worker.models.calibration_file import calibration_json, load_calibration
 from nimble_worker.models.cards import DEFAULT_MODEL, find_card
-from nimble_worker.models.resolve import open_model
+from nimble_worker.models.resolve import open_model, origin_of
 from nimble_worker.settings import model_settings
 from nimble_worker.vision import decoding
 from tests import tiny_models

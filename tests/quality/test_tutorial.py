@@ -24,7 +24,9 @@ def is_printed(shown, printed):
 
 
 def test_the_tutorial_goes_from_an_export_to_a_ticket_marked_for_review(real_model, tmp_path, monkeypatch):
-    real_model()  # skips if it cannot be downloaded
+    real_model(precision="fp32")  # skips if it cannot be downloaded
+    # As the tutorial says, its figures are fp32's: w8a8's differ in the second decimal between kinds of CPU.
+    monkeypatch.setenv("NIMBLE_PRECISION", "fp32")
     folder = shutil.copytree(ROOT / "examples" / "export", tmp_path / "export")
     monkeypatch.chdir(folder)
     (routing,) = blocks("docs/tutorial.md", "json")
