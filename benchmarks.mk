@@ -2,7 +2,9 @@
 PEERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nimble-worker-peers
 TORCH := $(PEERS)/transformers/bin
 FLIDE := $(PEERS)/flide/bin
-LLAMA := $(PEERS)/llama.cpp/bin/llama-server
+# conda-forge's build has no AVX2 kernels. For a fair figure, set LLAMA to one built for this CPU.
+LLAMA ?= $(PEERS)/llama.cpp/bin/llama-server
+LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this CPU)
 
 .PHONY: reference compare bench-cpu bench-gpu bench-vision plot
 
@@ -15,7 +17,7 @@ compare: $(TORCH)/.ready ## Compare a model with transformers and peft
 	$(TORCH)/python -m scripts.reference compare $(ARGS)
 
 bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
-	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server conda-forge=$(LLAMA) $(ARGS)
+	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server "$(LLAMA_BUILD)=$(LLAMA)" $(ARGS)
 
 bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
 	$(BIN)/pip install --quiet --editable '.[cuda]'
@@ -29,7 +31,7 @@ plot: $(TORCH)/.ready ## Draw what bench-cpu printed, from standard input
 
 $(TORCH)/.ready: benchmarks.mk
 	$(PYTHON) -m venv $(PEERS)/transformers
-	$(TORCH)/pip install --quiet torch torchvision transformers peft gguf matplotlib --editable '.[cuda,vision]'
+	$(TORCH)/pip install --quiet torch torchvision transformers peft ctranslate2 gguf matplotlib --editable '.[cuda,vision]'
 	@touch $@
 
 $(FLIDE)/.ready:

@@ -1,4 +1,4 @@
-"""nimble-worker beside transformers and llama.cpp on this CPU, as JSON lines: `make bench-cpu`."""
+"""nimble-worker beside CTranslate2, llama.cpp and transformers, as JSON lines: `make bench-cpu`."""
 
 import argparse
 
@@ -17,59 +17,69 @@ from nimble_worker.bench.workload import TextWorkload
 from nimble_worker.decisions.job import job_from
 from nimble_worker.decisions.question_sets import load_questions
 from nimble_worker.engine.cpu import cpu_model, usable_cores
-from nimble_worker.layouts.plan import Plan, Tree
 
-OURS, REFERENCE = "nimble-worker fp32", "transformers fp32"
+OURS, FP32, REFERENCE = "nimble-worker w8a8", "nimble-worker fp32", "transformers fp32"
+FLOOR, ONE_OPTION = "floor", "CTranslate2 int8, one option only"
+SAMPLES = ("intent8", "yesno")
+
+# A peer's best settings differ by the machine and the job, so each is tried on the first few jobs.
+TRIAL_JOBS = 3
+_PACKED_MKL = {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}
+CTRANSLATE2 = [
+    {"environment": environment, "workers": workers}
+    for environment in ({"CT2_USE_MKL": "0"}, {"CT2_USE_MKL": "1"}, _PACKED_MKL)
+    for workers in sorted({1, usable_cores()})
+]
+LLAMA_CPP = [
+    {"flags": ["--flash-attn", flash, "--ubatch-size", size]}
+    for flash in ("on", "off")
+    for size in ("128", "512")
+]
 
 
-class SeparateRows:
-    """Our own engine with nothing shared between the questions."""
-
-    def __init__(self, ours):
-        self._ours = ours
-
-    def score(self, plan):
-        (tree,) = plan.trees
-        seconds, readings = self._ours.score(Plan(tuple(Tree(tree.prefix, (b,)) for b in tree.branches)))
-        return seconds, [[row for (row,) in readings]]
-
-    def close(self):
-        pass
+def at_its_best(candidates, plans, *arguments, **options):
+    peers = {number: Peer(*arguments, **options, **settings) for number, settings in enumerate(candidates)}
+    medians, _ = race(peers, plans[: 1 + TRIAL_JOBS])
+    for number, peer in peers.items():
+        emit(trial=peer.version, **candidates[number], ms=medians[number])
+        peer.close()
+    # Started anew, so that it has no prompt of the trial in a cache.
+    return Peer(*arguments, **options, **candidates[min(medians, key=medians.get)])
 
 
 def decoder(options):
-    ours, folder = Ours(SMOL), checkpoint_folder(SMOL)
+    ours, folder = Ours(SMOL, precision="w8a8"), checkpoint_folder(SMOL)
     workload = TextWorkload(load_questions("triage") + load_questions("sentiment"), words=50)
     plans = [ours.layout.plan(workload.job(number)) for number in range(options.jobs + 1)]
-    codes = list(ours.layout.code_ids)
-    contestants = {
-        OURS: ours,
-        "nimble-worker int8": Ours(SMOL, precision="int8"),
-        "nimble-worker fp32, a row per question": SeparateRows(ours),
-        "floor": Products(ours),
-        REFERENCE: Peer(options.python, "with_transformers.py", folder, codes=codes),
-    }
+    codes, contestants = list(ours.layout.code_ids), {OURS: ours}
     for build, server in (named.split("=", 1) for named in options.llama_server):
-        for kind in ("F32", "Q8_0"):
-            contestants[f"llama.cpp {kind}, {build}"] = Peer(
-                options.python, "with_llama_cpp.py", folder, codes=codes[:2], type=kind, server=server
-            )
+        contestants[f"llama.cpp Q8_0, {build}"] = at_its_best(
+            LLAMA_CPP, plans, options.python, "with_llama_cpp.py", folder,
+            codes=codes[:2], type="Q8_0", server=server,
+        )  # fmt: skip
+    contestants |= {
+        FP32: Ours(SMOL, precision="fp32"),
+        FLOOR: Products(ours),
+        REFERENCE: Peer(options.python, "with_transformers.py", folder, codes=codes, share_prefix=True),
+    }
     # llama.cpp gives log-probabilities, so all are compared on B's logit less A's.
     report("SmolLM2-360M, five questions", contestants, plans, lambda row: [row[1] - row[0]])
 
 
 def default_model(options, name):
     ours, folder = Ours("flan-t5-base"), checkpoint_folder("flan-t5-base")
-    count = options.jobs * (4 if name == "intent8" else 1) + 1
-    plans = [ours.layout.plan(job_from(row)) for row in labelled_jobs(options.data, name)[:count]]
+    rows = labelled_jobs(options.data, name)[: 3 * options.jobs + 1]
+    plans = [ours.layout.plan(job_from(row)) for row in rows]
+    ctranslate2 = (plans, options.python, "with_ctranslate2.py", folder)
     contestants = {
         OURS: ours,
+        "CTranslate2 int8": at_its_best(CTRANSLATE2, *ctranslate2),
+        # Less than the job asks. No way of sharing its encoder between the options could be faster.
+        ONE_OPTION: at_its_best([c for c in CTRANSLATE2 if c["workers"] == 1], *ctranslate2, only=1),
+        FP32: Ours("flan-t5-base", precision="fp32"),
         "nimble-worker int8": Ours("flan-t5-base", precision="int8"),
-        "floor": Products(ours),
-        REFERENCE: Peer(options.python, "with_transformers.py", folder),
-        f"{REFERENCE}, cross-attention shared by hand": Peer(
-            options.python, "with_transformers.py", folder, share_cross_attention=True
-        ),
+        FLOOR: Products(ours),
+        REFERENCE: Peer(options.python, "with_transformers.py", folder, share_cross_attention=True),
     }
     report(f"flan-t5-base, {name}", contestants, plans, lambda row: [sum(row)])
 
@@ -88,7 +98,9 @@ def report(work, contestants, plans, compared):
             runner=name,
             ms=medians[name],
             over_ours=medians[name] / medians[OURS],
-            largest_logit_gap=None if name == "floor" else largest_gap(values(name), values(REFERENCE)),
+            largest_logit_gap=None
+            if name in (FLOOR, ONE_OPTION)
+            else largest_gap(values(name), values(REFERENCE)),
             version=getattr(contestant, "version", None),
         )
         contestant.close()
@@ -96,17 +108,17 @@ def report(work, contestants, plans, compared):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", required=True, help="of an environment with transformers and gguf")
+    parser.add_argument("--python", required=True, help="of an environment with the peers")
     parser.add_argument("--llama-server", action="append", default=[], metavar="NAME=PATH")
+    parser.add_argument("--data", help="a folder with intent8.jsonl and yesno.jsonl; else they are left out")
     parser.add_argument(
-        "--data", help="a folder with intent8.jsonl and banking77.jsonl; else they are left out"
+        "--jobs", type=int, default=20, help="timed, and three times as many of the short ones"
     )
-    parser.add_argument("--jobs", type=int, default=3)
-    parser.add_argument("--only", choices=["decoder", "intent8", "banking77"])
+    parser.add_argument("--only", choices=["decoder", *SAMPLES])
     arguments = parser.parse_args()
     emit(cpu=cpu_model(), threads=usable_cores())
     if arguments.only in (None, "decoder"):
         decoder(arguments)
-    for sample in ("intent8", "banking77"):
+    for sample in SAMPLES:
         if arguments.data and arguments.only in (None, sample):
             default_model(arguments, sample)

@@ -5,7 +5,8 @@ import sys
 
 from matplotlib.figure import Figure
 
-machine, *rows = map(json.loads, sys.stdin)
+machine, *lines = map(json.loads, sys.stdin)
+rows = [line for line in lines if "work" in line]
 works = {row["work"]: [other for other in rows if other["work"] == row["work"]] for row in rows}
 figure = Figure(figsize=(8, 0.3 * len(rows) + 1.6), layout="constrained")
 panels = figure.subplots(len(works), height_ratios=[len(runs) for runs in works.values()], squeeze=False)

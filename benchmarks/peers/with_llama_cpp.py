@@ -80,7 +80,7 @@ with tempfile.TemporaryDirectory() as scratch:
     flags = f"--host 127.0.0.1 --port {port} --threads {options['threads']} --parallel 1 --ctx-size 8192"
     # Its second cache, of whole earlier prompts, only costs time when every job is new.
     command = [options["server"], "--model", f"{scratch}/model.gguf", *flags.split(), "--cache-ram", "0"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, *options.get("flags", ())], stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 try:

@@ -3,6 +3,8 @@
 import base64
 import json
 import sys
+from itertools import takewhile
+from operator import eq
 
 import torch
 import transformers
@@ -51,6 +53,29 @@ def row_per_question(prefix, branches, *tiles):
     return logits
 
 
+kept_cache, kept_tokens = transformers.DynamicCache(), []
+
+
+@torch.inference_mode()
+def shared_prefix(prefix, branches):
+    """The prefix resumes from what it shares with the last job's. The branches are one masked sequence."""
+    shared = sum(takewhile(bool, map(eq, kept_tokens, prefix[:-1])))
+    if dropped := kept_cache.get_seq_length() - shared:
+        kept_cache.crop(-dropped)
+    kept_tokens[:] = prefix
+    model.model(input_ids=padded([prefix[shared:]]), past_key_values=kept_cache)
+    lengths = torch.tensor([len(branch) for branch in branches], device=device)
+    owners = torch.repeat_interleave(lengths)
+    seen = torch.cat([owners.new_ones(len(owners), len(prefix)), (owners[:, None] == owners).tril()], 1)
+    hidden = model.model(
+        input_ids=padded([[token for branch in branches for token in branch]]),
+        position_ids=padded([[len(prefix) + n for branch in branches for n in range(len(branch))]]),
+        attention_mask=seen.bool()[None, None],
+        past_key_values=kept_cache,
+    ).last_hidden_state
+    return (hidden[0, lengths.cumsum(0) - 1] @ model.lm_head.weight[options["codes"]].T).float().tolist()
+
+
 @torch.inference_mode()
 def likelihoods(prefix, branches):
     """The encoder runs once, and the options go through the decoder as one batch."""
@@ -80,7 +105,8 @@ def likelihoods(prefix, branches):
     return [row[: len(branch)] for row, branch in zip(picked, branches, strict=True)]
 
 
+decoder = shared_prefix if options.get("share_prefix") else row_per_question
 serve(
-    likelihoods if config.is_encoder_decoder else row_per_question,
+    likelihoods if config.is_encoder_decoder else decoder,
     f"transformers {transformers.__version__}, torch {torch.__version__}",
 )

@@ -125,7 +125,8 @@ class GraphBuilder:
 
     def linears(self, x: str, *groups: Sequence[Matrix]) -> list[str]:
         """A product for each group of matrices; with fused projections, one product and a split."""
-        if "fused-projections" not in self.target.tunings or len(groups) == 1:
+        is_fused = self.target.precision == "w8a8" or "fused-projections" in self.target.tunings
+        if not is_fused or len(groups) == 1:
             return [self.linear(x, *group) for group in groups]
         product = self.linear(x, *(matrix for group in groups for matrix in group))
         heights = (sum(matrix.height for matrix in group) for group in groups)

@@ -70,9 +70,11 @@ def test_the_floor_multiplies_every_layer_s_matrices_and_nothing_else(tiny_llama
     built = open_model(model_settings(model=tiny_llama, precision=precision), "cpu", ignore_progress)
     model = onnx.load(built.graph_path, load_external_data=False)
     floor._keep_products(model)
+    products = 5 if precision == "w8a8" else 7  # it has one for the query, key and value
     kinds = [node.op_type for node in model.graph.node]
     assert (
-        kinds.count({"int8": "MatMulNBits", "w8a8": "MatMulIntegerToFloat"}.get(precision, "Gemm")) == 2 * 7
+        kinds.count({"int8": "MatMulNBits", "w8a8": "MatMulIntegerToFloat"}.get(precision, "Gemm"))
+        == 2 * products
     )
     assert set(kinds) <= {
         "Gemm",
