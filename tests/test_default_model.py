@@ -1,12 +1,15 @@
 """The default model's answers, on labelled public data and on plain cases for the built-in sets."""
 
+import json
+
+import numpy as np
 import pytest
 
 from nimble_worker.bulk.scoring import BulkScorer
 from nimble_worker.quality.calibrating import calibrate
 from nimble_worker.quality.reading import Reading, read_labelled
 from nimble_worker.quality.runs import run_rows
-from tests.support import decision
+from tests.support import decision, logits_of
 
 
 def test_accuracy_and_held_out_calibration_on_data_that_people_labelled(real_model, shared):
@@ -16,6 +19,20 @@ def test_accuracy_and_held_out_calibration_on_data_that_people_labelled(real_mod
     assert report.before.answers == 801
     assert [file for file in least if report.files[file].before.accuracy < least[file]] == []
     assert report.after.calibration_error <= 0.08 < report.before.calibration_error
+
+
+def test_its_probabilities_stay_close_to_those_of_fp32(real_model, shared):
+    """A mean, since which near ties flip differs between kinds of CPU."""
+    models, gaps = (real_model(), real_model(precision="fp32")), []
+    assert [model.fingerprint.precision for model in models] == ["w8a8", "fp32"]
+    for name in ("yesno", "sentiment", "rating5"):
+        for line in (shared / "eval" / f"{name}.jsonl").read_text(encoding="utf-8").splitlines()[:24]:
+            logits = np.array(
+                [row for model in models for row in logits_of(model, json.loads(line)).values()]
+            )
+            ours, exact = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+            gaps.append(np.abs(ours - exact).max())
+    assert np.mean(gaps) < 0.012
 
 
 # These texts and their expected answers are model-written.

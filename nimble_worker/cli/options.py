@@ -41,7 +41,7 @@ _SHARED = {
     "precision": _flag(str, "auto|fp32|fp16|int8|w8a8", "How the weights are held and multiplied."),
     "threads": _flag(int, "N", "CPU threads. Default: the cores this process may use."),
     "lanes": _flag(int, "N", "Jobs on the device at once, sharing one copy of the weights. Default: 1."),
-    "gpu_tuning": _flag(str, "NAMES", "GPU optimisations to switch on; see docs/performance.md."),
+    "gpu_tuning": _flag(str, "NAMES", "GPU optimisations to switch on; see docs/gpu.md."),
     "cache_dir": _flag(str, "DIR", "Where downloads and built models are kept."),
     "config": _flag(
         Path, "FILE", "A TOML file of settings. Flags and NIMBLE_ variables outrank it.", "Settings"

@@ -44,7 +44,7 @@ class GraphBuilder:
         self._initializers: dict[str, TensorProto] = {}
         self._inputs: dict[str, ValueInfoProto] = {}
         self._outputs: list[ValueInfoProto] = []
-        self._quantized: dict[str, tuple[str, str]] = {}
+        self._quantized: dict[tuple[str, w8a8.Rotation], tuple[str, str]] = {}
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self.ops(1, kind, *inputs, **attributes)[0]
@@ -195,14 +195,15 @@ class GraphBuilder:
         )
 
     def _w8a8_product(self, x: str, name: str, height: int, width: int, blocks: Blocks) -> str:
-        if x not in self._quantized:
-            self._quantized[x] = self._quantized_rows(x, width)
-        rows, row_scales = self._quantized[x]
+        rotation = self._rotation(width)
+        if (x, rotation) not in self._quantized:
+            self._quantized[x, rotation] = self._quantized_rows(x, width, rotation)
+        rows, row_scales = self._quantized[x, rotation]
         # Written in this order, so the matrix is quantized once and only its scales are kept.
         scales: list[Floats] = []
 
         def write_steps() -> Iterator[NDArray[np.int8]]:
-            steps, found = w8a8.quantized_columns(name, blocks(), height, width)
+            steps, found = w8a8.quantized_columns(name, blocks(), height, width, rotation)
             scales[:] = [found]
             yield steps
 
@@ -211,9 +212,12 @@ class GraphBuilder:
         zero = self._inline("zero_point", np.array(w8a8.ZERO_POINT, np.uint8))
         return self.op("ms.MatMulIntegerToFloat", rows, weight, row_scales, weight_scales, zero)
 
-    def _quantized_rows(self, x: str, width: int) -> tuple[str, str]:
+    def _rotation(self, width: int) -> w8a8.Rotation:
+        return w8a8.Rotation.widest(width)
+
+    def _quantized_rows(self, x: str, width: int, rotation: w8a8.Rotation) -> tuple[str, str]:
         """x rotated and as bytes, and its scales. Each row has its own, so no token moves another."""
-        block, parts = w8a8.rotation_sizes(width)
+        block, parts = rotation
         x = self.op("MatMul", self.reshape(x, -1, block), self._inline(f"mix{block}", w8a8.hadamard(block).T))
         if parts > 1:
             across = self._inline(f"mix_parts{parts}", w8a8.hadamard(parts))

@@ -9,6 +9,7 @@ import numpy as np
 from nimble_worker.graphs.builder import GraphBuilder, Target
 from nimble_worker.graphs.checkpoint import Checkpoint
 from nimble_worker.graphs.t5 import T5Config, T5Graph
+from nimble_worker.graphs.w8a8 import Rotation
 
 
 def build_packed_t5(config: T5Config, checkpoint: Checkpoint, target: Target) -> GraphBuilder:
@@ -61,6 +62,11 @@ class _PackedGraph(T5Graph):
         exact = self.op("ReduceSum", terms, self.ints(1), keepdims=0)
         logits = self.op("ScatterND", self.linear(decoded, head), picks, exact)
         return self.op("GatherND", self.op("LogSoftmax", logits, axis=-1), picks)
+
+    def _rotation(self, width: int) -> Rotation:
+        """T5's large outliers are inside its MLPs. Elsewhere, mixing across parts gains little."""
+        widest = super()._rotation(width)
+        return widest if width == self._config.d_ff else widest._replace(parts=1)
 
     def _attention(self, at: str, x: str, context: str, bias: str) -> str:
         config, side = self._config, at.partition(".")[0]

@@ -6,6 +6,7 @@ spreads an outlier over up to 256 inputs, so that it no longer sets the scale of
 
 from collections.abc import Iterable
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +21,16 @@ ZERO_POINT = 128
 _LARGEST_HADAMARD = 16
 
 
-def rotation_sizes(width: int) -> tuple[int, int]:
-    """A row is mixed within each block of the first size, and then across as many parts as the second."""
-    block = gcd(width, _LARGEST_HADAMARD)
-    return block, gcd(width // block, _LARGEST_HADAMARD)
+class Rotation(NamedTuple):
+    """A row is mixed within each `block` of inputs, and then across its equal `parts`."""
+
+    block: int
+    parts: int
+
+    @classmethod
+    def widest(cls, width: int) -> "Rotation":
+        block = gcd(width, _LARGEST_HADAMARD)
+        return cls(block, gcd(width // block, _LARGEST_HADAMARD))
 
 
 def hadamard(size: int) -> Floats:
@@ -34,7 +41,7 @@ def hadamard(size: int) -> Floats:
 
 
 def quantized_columns(
-    name: str, blocks: Iterable[Floats], height: int, width: int
+    name: str, blocks: Iterable[Floats], height: int, width: int, rotation: Rotation
 ) -> tuple[NDArray[np.int8], Floats]:
     """A matrix given by rows, rotated and transposed to [width, height], and a scale for each output.
 
@@ -42,7 +49,7 @@ def quantized_columns(
     input is at most 255, so the scale keeps each such pair of weights' sum within 128. That costs half
     a bit, where 7-bit weights would cost a whole one, and every CPU then gets the exact sums.
     """
-    (block, parts), done = rotation_sizes(width), 0
+    (block, parts), done = rotation, 0
     steps, scales = np.empty((width, height), np.int8), np.empty(height, np.float32)
     for rows in blocks:
         if not np.isfinite(rows).all():

@@ -64,7 +64,9 @@ def test_the_largest_bytes_do_not_saturate(multiplier, sign):
 @given(st.integers(1, 70), st.integers(0, 2**16), st.sampled_from([0, 1, 100]))
 def test_no_two_neighbouring_weights_can_overflow_sixteen_bits(width, seed, mean):
     weights = np.random.RandomState(seed).normal(mean, 1, (9, width)).astype(np.float32)
-    steps, _ = w8a8.quantized_columns("weights", [weights[:4], weights[4:]], 9, width)
+    steps, _ = w8a8.quantized_columns(
+        "weights", [weights[:4], weights[4:]], 9, width, w8a8.Rotation.widest(width)
+    )
     pairs = np.pad(steps.astype(int), ((0, width % 2), (0, 0))).reshape(-1, 2, 9)
     assert 255 * pairs.clip(min=0).sum(axis=1).max() < 2**15
     assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -(2**15)

@@ -15,6 +15,7 @@ from nimble_worker import Classifier
 from nimble_worker.decisions.job import parse_job
 from tests.paddler.fakes import PATIENCE, eventually
 from tests.paddler.real_balancer import free_addresses
+from tests.support import run_command
 
 COMMAND = [str(Path(sys.executable).with_name("nimble-worker")), "agent"]
 CONFIG = Path(__file__).parents[2] / "agent_config"
@@ -86,6 +87,18 @@ def test_an_agent_without_a_balancer_keeps_trying_until_a_signal(start_agent, tm
         agent.send_signal(number)
 
         assert agent.wait(PATIENCE) == 0
+
+
+@pytest.mark.paddler
+def test_an_export_has_the_same_bits_through_an_agent_with_no_flags_as_here(balancer, start_agent):
+    start_agent("--management-addr", balancer.management)
+    serving(balancer, "google/flan-t5-base")
+    batch = ("batch", CONFIG.parent / "examples/export/may.csv", "--questions", "triage", "--logits")
+    here, there = run_command(*batch), run_command(*batch, "--balancer", balancer.inference)
+    assert (here.returncode, there.returncode) == (0, 0), here.stderr + there.stderr
+    assert here.stdout == there.stdout
+    assert here.stdout.count('"logits"') == 3 * 4
+    assert balancer.ask(JOB)["fingerprint"]["precision"] == "w8a8"
 
 
 @pytest.mark.paddler
