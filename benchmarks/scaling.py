@@ -58,7 +58,7 @@ class Sized:
 def eight_questions():
     """Eight questions against one, on a state of about 1,200 tokens."""
     for model in (SMOL, "flan-t5-base"):
-        ours = Ours(model)
+        ours = Ours(model, precision="fp32")
         sizes = {count: Sized(ours, 1190, count) for count in (1, 8)}
         ms, _ = race(sizes, range(4))
         tokens = [size.plan(0).token_count for size in sizes.values()]
@@ -85,7 +85,7 @@ def growth():
 
 
 def one_size(model, words, questions):
-    size = Sized(Ours(model), words, questions)
+    size = Sized(Ours(model, precision="fp32"), words, questions)
     ms, _ = race({"ours": size}, range(4))
     return {"tokens": size.plan(0).token_count, "ms": ms["ours"], "peak_mb": peak_memory() / 1e6}
 

@@ -57,7 +57,13 @@ def calibrate(
 
     origin = None if settings.balancer else origin_of(settings)
     # The workers' own settings may name the very file that is about to be written.
-    run = run_with(settings.model_copy(update={"calibration": None}), labelled, max_wait)
+    changes: dict[str, str | None] = {"calibration": None}
+    if settings.calibration and not settings.balancer and user_path(settings.calibration).is_file():
+        from nimble_worker.preparation import precision_of
+
+        # Fitting again must not move those workers to another precision.
+        changes["precision"] = precision_of(settings)
+    run = run_with(settings.model_copy(update=changes), labelled, max_wait)
     calibration, report = calibrating.calibrate(run)
     texts = calibrating.remembered_texts(run)
     # On a fleet the fit is held against the workers' calibration, which an empty file would undo.

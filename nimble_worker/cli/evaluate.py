@@ -49,13 +49,13 @@ def evaluate(
     from nimble_worker.decisions.errors import SettingsError
     from nimble_worker.decisions.text_files import user_path
     from nimble_worker.quality import evaluation, page
-    from nimble_worker.quality.against import settings_against
+    from nimble_worker.quality.against import both_sides
     from nimble_worker.quality.automation import target_from
     from nimble_worker.quality.calibrating import cautions
     from nimble_worker.quality.outputs import check_output, write_output
 
     target = target_from(target_accuracy)
-    sides = [settings, settings_against(settings, against)] if against else [settings]
+    sides = both_sides(settings, against) if against else [settings]
     calibrations = [side.calibration for side in sides if side.calibration and not side.balancer]
     if report:
         report = user_path(report)

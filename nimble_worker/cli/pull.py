@@ -23,6 +23,7 @@ def pull(
     from nimble_worker.decisions.text_files import user_path
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
+    from nimble_worker.logs import log
     from nimble_worker.models.recipe import recipe_for
     from nimble_worker.models.resolve import device_wanted, finished_folder, target_for
     from nimble_worker.models.store import cached_build, export_build
@@ -32,6 +33,12 @@ def pull(
     wanted = device_wanted(settings)
     device = choose_device("auto").kind if wanted == "auto" else wanted
     check_tunings(settings.tunings, device, settings.lanes)
+    if (
+        settings.precision == "auto"
+        and settings.calibration
+        and not user_path(settings.calibration).is_file()
+    ):
+        log.warning("the calibration is not there to say which precision to build; give --precision")
     with loading_progress() as on_progress:
         recipe = recipe_for(settings, on_progress, refresh=True)
         target = target_for(recipe, settings, device)

@@ -3,7 +3,7 @@
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -85,8 +85,8 @@ class Engine:
         self._graph, self._device = graph, device
         self.lanes, self.threads = lanes, threads or usable_cores()
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for lane in _without_frames(partial(_start_lanes, graph, device, self.threads, lanes, tunings)):
-            self._idle.put(lane)
+        self._start = partial(_start_lanes, graph, device, self.threads, lanes, tunings)
+        self._open()
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:
@@ -123,13 +123,21 @@ class Engine:
         """A GPU's arena grows by what each run lacks, and cannot join the pieces, so ever longer jobs
         would take more than twice what the largest needs. A card too small for that one may still run others.
         """
-        with suppress(ScoringError):
+        try:
             self.try_largest()
+        except ScoringError:
+            # The trial's memory stays with the lane that took it, and would leave another with none.
+            self.close()
+            self._open()
 
     def close(self) -> None:
         for _ in range(self.lanes):
             self._idle.get().close()
         return_freed_memory()
+
+    def _open(self) -> None:
+        for lane in _without_frames(self._start):
+            self._idle.put(lane)
 
 
 def _start_lanes(

@@ -19,7 +19,7 @@ _CGROUP_FILES = (
 
 # How many tensors of each kind a run may hold at once, with the pieces that the arena cannot reuse.
 # `python -m benchmarks.startup` holds the bound against real runs.
-_SCORES, _ACTIVATIONS, _STATES, _MATRICES = 3, 4, 3, 2
+_SCORES, _ACTIVATIONS, _STATES, _MATRICES = 4, 4, 3, 2
 _FLOAT_BYTES = 4
 _SPARE_BYTES = 2**27
 

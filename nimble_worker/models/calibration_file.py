@@ -113,7 +113,11 @@ def fit_of(path: Path) -> tuple[set[str], set[str]]:
 
 def fitted_precision(path: Path, device: str) -> Precision | None:
     """None unless the file says that it was fitted on this kind of device."""
-    stored = _read(path)
+    try:
+        stored = _read(path)
+    except SettingsError:
+        # Loading it reports that. `pull` may run before the file is there.
+        return None
     if isinstance(stored, Calibration) or stored.model.device != device:
         return None
     return next((known for known in PRECISIONS if known == stored.model.precision), None)

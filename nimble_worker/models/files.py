@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,8 +20,9 @@ Record = TypeVar("Record", bound=BaseModel)
 _CHUNK = 2**22
 
 _is_loading_next = ContextVar("is_loading_next", default=False)
-# For each file, what identified its contents when it was hashed, and the hash.
-_handed_on: dict[Path, tuple[tuple[int, ...], str]] = {}
+_HANDED_ON_SECONDS = 60
+# For each file: what identified its contents when it was hashed, the hash, and when that expires.
+_handed_on: dict[Path, tuple[tuple[int, ...], str, float]] = {}
 
 
 def ignore_progress(_: Progress) -> None:
@@ -31,7 +33,7 @@ def ignore_progress(_: Progress) -> None:
 def before_loading() -> Iterator[None]:
     """A hash taken inside also serves the next reader of its file, if the file is unchanged by then.
 
-    Only that one: a later load must find damage that left a file's times alone.
+    Only that one, and only soon: a later load must find damage that left a file's times alone.
     """
     token = _is_loading_next.set(True)
     try:
@@ -44,10 +46,13 @@ def sha256_of(path: Path, on_progress: OnProgress = ignore_progress) -> str:
     status = path.stat()
     stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if _is_loading_next.get():
-        _handed_on[path] = stamp, (digest := _hashed(path, status.st_size, on_progress))
+        digest = _hashed(path, status.st_size, on_progress)
+        _handed_on[path] = stamp, digest, time.monotonic() + _HANDED_ON_SECONDS
         return digest
-    earlier, digest = _handed_on.pop(path, (None, ""))
-    return digest if earlier == stamp else _hashed(path, status.st_size, on_progress)
+    earlier, digest, expiry = _handed_on.pop(path, (None, "", 0.0))
+    if earlier == stamp and time.monotonic() < expiry:
+        return digest
+    return _hashed(path, status.st_size, on_progress)
 
 
 def _hashed(path: Path, size: int, on_progress: OnProgress) -> str:

@@ -28,14 +28,24 @@ _TIED = {
 }
 
 
-def settings_against(settings: Settings, changes: Sequence[str]) -> Settings:
-    """The first run's settings, changed. The second runs in this process unless it names a balancer."""
+def both_sides(settings: Settings, changes: Sequence[str]) -> list[Settings]:
+    """The first run's settings, and the same changed. The second is local unless it names a balancer."""
     changed = dict(map(_change, changes))
-    if changed == {"calibration": None} and settings.calibration and not settings.balancer:
-        from nimble_worker.preparation import precision_of
+    sides = [settings, other := _changed(settings, changed)]
+    if (
+        settings.balancer
+        or changed.keys() & {"model", "precision", "balancer"}
+        or other.device != settings.device
+    ):
+        return sides
+    from nimble_worker.preparation import precision_of
 
-        # `auto` follows the calibration, and losing that must not change the precision as well.
-        changed["precision"] = precision_of(settings)
+    # `auto` depends on the calibration, the adapter and the revision, whose effect is to be seen alone.
+    precision = precision_of(other if other.calibration and not settings.calibration else settings)
+    return [side.model_copy(update={"precision": precision}) for side in sides]
+
+
+def _changed(settings: Settings, changed: dict[str, Any]) -> Settings:
     dropped = {"balancer", "management_addr", *(tied for key in changed for tied in _TIED.get(key, ()))}
     try:
         return load_settings(settings.model_dump(exclude=dropped, exclude_unset=True) | changed, environ={})

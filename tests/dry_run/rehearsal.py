@@ -104,14 +104,17 @@ def nimble_memory(**flags):
             return {"weights": weights, "loaded": loaded - weights, "used": card.peak_bytes() - weights}
 
 
-def nimble_errors():
-    """Those of the largest job and of a typical one."""
-    settings, typical = ModelSettings(), TokenWorkload.parse("592+5x24").plan(0, RANDOM_OPENING)
+def nimble_errors(lanes):
+    """Those of a typical job on each lane, and then of the largest."""
+    settings, typical = ModelSettings(lanes=lanes), TokenWorkload.parse("592+5x24").plan(0, RANDOM_OPENING)
     with tempfile.TemporaryDirectory() as scratch:
         graph, _ = full_size.write_hollow(Path(scratch), "nimble", settings)
         with closing(full_size.start(graph, choose_device("cuda"), settings)) as engine:
-            engine.reserve()
-            return _error_of(engine.try_largest), _error_of(lambda: engine.run(typical))
+            with patch.object(full_size.cuda_driver, "_UPLOAD_CHUNK", 0):
+                engine.reserve()
+            return [_error_of(lambda: engine.run(typical)) for _ in range(lanes)], _error_of(
+                engine.try_largest
+            )
 
 
 def load_untested(model, device="cuda"):

@@ -126,7 +126,8 @@ def test_nimble_fits_a_card_on_two_lanes_and_no_job_makes_a_lane_grow(on_card, p
     assert found["used"] == found["loaded"] <= 2 * _WORKING_BYTES["cuda"]
 
 
-def test_a_card_too_small_for_the_largest_job_still_runs_a_typical_one(on_card):
-    ((largest, typical),) = on_card([("nimble_errors", {})], memory_bytes=17_500_000_000)
+@pytest.mark.parametrize(("lanes", "megabytes"), [(1, 17_500), (2, 18_300)])
+def test_a_card_too_small_for_the_largest_job_still_runs_a_typical_one(on_card, lanes, megabytes):
+    ((typical, largest),) = on_card([("nimble_errors", {"lanes": lanes})], memory_bytes=megabytes * 10**6)
     assert "allocate" in largest
-    assert typical is None
+    assert typical == [None] * lanes

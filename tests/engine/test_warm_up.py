@@ -1,14 +1,19 @@
 """A worker that is ready can serve its largest job, whether or not it ran one."""
 
+import multiprocessing
 import resource
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
 
-from nimble_worker import Classifier
+from nimble_worker import Classifier, ScoringError
 from nimble_worker.engine import lanes, memory
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.session import Session
+from nimble_worker.models.files import ignore_progress
+from nimble_worker.models.resolve import open_model
+from nimble_worker.settings import model_settings
 from tests.tiny_lfm2 import write_tiny_lfm2_vl
 
 
@@ -61,3 +66,24 @@ def test_a_limit_on_address_space_counts_as_well_as_free_memory():
         resource.setrlimit(resource.RLIMIT_AS, before)
     assert found == (True, False)
     assert memory.has_room(2**28, cpu)
+
+
+def run_the_largest_job_within(graph, share):
+    """`share` of its bound is all the address space that this process has left."""
+    cpu = choose_device("cpu")
+    engine = lanes.Engine(graph, cpu, threads=2)
+    engine.warm_up()
+    limit = psutil.Process().memory_info().vms + int(share * lanes.largest_job_bytes(graph, cpu))
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    engine.try_largest()
+
+
+@pytest.mark.parametrize("model", ["tiny_qwen", "tiny_t5", "tiny_vision"])
+def test_the_largest_job_fits_in_its_bound(request, model):
+    settings = model_settings(model=request.getfixturevalue(model), precision="w8a8")
+    graph = lanes.Graph.of(open_model(settings, "cpu", ignore_progress))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as process:
+        process.submit(run_the_largest_job_within, graph, 1).result()
+        if model == "tiny_t5":
+            with pytest.raises(ScoringError, match="alloc"):
+                process.submit(run_the_largest_job_within, graph, 0.4).result()

@@ -14,7 +14,8 @@ from nimble_worker.models.calibration_file import calibration_json
 from nimble_worker.models.recipe import recipe_for
 from nimble_worker.models.resolve import device_wanted, target_for
 from nimble_worker.models.store import built_folder
-from nimble_worker.quality.against import settings_against
+from nimble_worker.preparation import precision_of
+from nimble_worker.quality.against import both_sides
 from nimble_worker.settings import Settings, model_settings
 from tests.quality.rig import FINGERPRINT
 from tests.support import run_command
@@ -65,9 +66,34 @@ def test_a_calibration_that_names_no_precision_keeps_fp32(tmp_path):
     assert precision(calibration=tmp_path / "ollaya.json") == "fp32"
 
 
-def test_comparing_with_no_calibration_changes_nothing_else(fitted_on):
-    other = settings_against(Settings(device="cpu", calibration=fitted_on("fp32", "cpu")), ["uncalibrated"])
-    assert (other.calibration, other.precision) == (None, "fp32")
+def test_a_comparison_changes_the_precision_only_when_asked(fitted_on, tiny_adapter):
+    def precisions(*changes, **first):
+        return [precision_of(side) for side in both_sides(Settings(device="cpu", **first), changes)]
+
+    fit, adapter = fitted_on("fp32", "cpu"), str(tiny_adapter)
+    assert precisions("uncalibrated", calibration=fit) == ["fp32", "fp32"]
+    assert precisions("uncalibrated", "device=cpu", calibration=fit) == ["fp32", "fp32"]
+    assert precisions(fit) == ["fp32", "fp32"]
+    assert precisions("adapter=", adapter=adapter) == ["fp32", "fp32"]
+    assert precisions(f"adapter={adapter}") == ["w8a8", "w8a8"]
+    assert precisions("fp32") == ["w8a8", "fp32"]
+
+
+def test_fitting_again_keeps_the_precision_of_the_calibration_in_use(tiny_t5, tmp_path):
+    (tmp_path / "q.json").write_text('{"late": {"type": "noul"}}')
+    (tmp_path / "rows.csv").write_text("text,late\n" + "".join(f"Parcel {n},{n % 2}\n" for n in range(24)))
+    fit = tmp_path / "fit.json"
+    calibrate = ("calibrate", tmp_path / "rows.csv", "-q", tmp_path / "q.json", "--model", tiny_t5, "-o", fit)
+    assert run_command(*calibrate, "--precision", "int8").returncode == 0
+    assert run_command(*calibrate, "--overwrite", "--calibration", fit).returncode == 0
+    assert json.loads(fit.read_text())["model"]["precision"] == "int8"
+
+
+def test_pull_warns_of_a_calibration_that_is_not_there_yet(tiny_t5, tmp_path):
+    done = run_command("pull", "--model", tiny_t5, "--calibration", tmp_path / "later.json")
+    assert (done.returncode, "give --precision" in done.stderr) == (0, True)
+    with pytest.raises(SettingsError, match=r"later\.json"):
+        Classifier(tiny_t5, calibration=tmp_path / "later.json")
 
 
 def test_w8a8_means_the_cpu_and_is_refused_on_cuda():

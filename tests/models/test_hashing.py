@@ -19,9 +19,22 @@ def built(tiny_t5, tmp_path):
     return tmp_path
 
 
-def test_a_load_takes_over_the_hash_of_its_preparation_and_a_later_load_does_not(built, monkeypatch):
+@pytest.fixture
+def names(monkeypatch):
+    """Of the files that were read for their hash."""
     hashed, names = files._hashed, []
     monkeypatch.setattr(files, "_hashed", lambda path, *rest: names.append(path.name) or hashed(path, *rest))
+    return names
+
+
+def test_a_preparation_s_hash_expires(built, names, monkeypatch):
+    monkeypatch.setattr(files, "_HANDED_ON_SECONDS", 0)
+    prepare(model_settings(model=built), ignore_progress)
+    Classifier(built).close()
+    assert names.count("weights.bin") == 2
+
+
+def test_a_load_takes_over_the_hash_of_its_preparation_and_a_later_load_does_not(built, names):
     prepare(model_settings(model=built), ignore_progress)
     Classifier(built).close()
     assert names.count("weights.bin") == 1
