@@ -55,7 +55,7 @@ def test_a_product_is_within_two_percent_at_any_width_and_loudness(multiplier, w
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_bytes_do_not_saturate(multiplier, sign):
-    """On a CPU without VNNI, plain 8-bit weights give about half of this sum, with the other sign."""
+    """On a CPU without VNNI, plain 8-bit weights lose 99% of this sum."""
     mixing = np.kron(w8a8.hadamard(16), w8a8.hadamard(16))
     level = np.tile(np.linalg.solve(mixing, np.ones(256)), (32, 1)).astype(np.float32)
     assert relative_errors(multiplier(sign * level)(level), level, sign * level).max() < 0.01
