@@ -75,5 +75,12 @@ def test_its_probabilities_stay_close_to_those_of_fp32(real_model, shared):
     ],
 )
 def test_the_built_in_sets_give_sensible_answers(real_model, questions, text, expected):
+    exact = real_model(precision="fp32").classify(text, questions).answers
+    assert {key: decision(exact[key]) for key in expected} == expected
+    # The recipe is spam at 0.49 in fp32. w8a8 may fall on either side of such a tie, but not far from it.
     answers = real_model().classify(text, questions).answers
-    assert {key: decision(answers[key]) for key in expected} == expected
+    for key in expected:
+        if exact[key].type == "noul" and abs(exact[key].noul - 0.5) < 0.02:
+            assert answers[key].noul == pytest.approx(exact[key].noul, abs=0.05)
+        else:
+            assert decision(answers[key]) == expected[key], key

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from nimble_worker import Classifier, ScoringError
-from nimble_worker.engine import images
+from nimble_worker.engine import images, memory
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.lanes import Engine, Graph
 from nimble_worker.engine.session import Session
@@ -114,7 +114,8 @@ def test_a_job_gives_the_same_bits_alone_and_under_load(folders):
         ]
 
 
-def test_warming_up_runs_the_largest_tile(folders, runs):
+def test_warming_up_runs_the_largest_tile_where_memory_may_be_short(folders, runs, monkeypatch):
+    monkeypatch.setattr(memory, "memory_free", lambda _: 10**8)
     with Classifier(folders["vision"], device="cpu") as classifier:
         classifier.warm_up()
     assert [len(feed["position_shares"]) for feed in runs if "pixels" in feed] == [1024]
