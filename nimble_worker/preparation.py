@@ -5,6 +5,7 @@ from pathlib import Path
 from nimble_worker.decisions.errors import ModelAccessError
 from nimble_worker.engine.devices import Device, choose_device
 from nimble_worker.engine.memory import memory_free
+from nimble_worker.graphs.builder import GraphBuilder
 from nimble_worker.graphs.checkpoint import RandomCheckpoint
 from nimble_worker.models.build import graphs_for
 from nimble_worker.models.files import OnProgress, before_loading
@@ -43,11 +44,14 @@ def built_size(settings: ModelSettings, device: Device) -> int:
     """The bytes that the built model takes, on disk and on the device."""
     if folder := finished_folder(settings):
         return _size_of(folder)
+    return sum(graph.weights.size for graph in graphs_without_weights(settings, device).values())
+
+
+def graphs_without_weights(settings: ModelSettings, device: Device) -> dict[str, GraphBuilder]:
+    """Tensors get their places without being read, so any checkpoint of these shapes will do."""
     recipe = recipe_for(settings)
     target = target_for(recipe, settings, device.kind)
-    # Tensors get their places without being read, so any checkpoint of these shapes will do.
-    graphs = graphs_for(recipe.architecture, RandomCheckpoint(), target, range(2), 1024)
-    return sum(graph.weights.size for graph in graphs.values())
+    return graphs_for(recipe.architecture, RandomCheckpoint(), target, range(2), 1024)
 
 
 def _with_working_memory(weights: int, settings: ModelSettings, device: Device) -> int:

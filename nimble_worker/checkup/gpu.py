@@ -55,7 +55,7 @@ def check_answers(settings: "ModelSettings", device: "Device") -> Finding:
 
     if device.kind != "cuda":
         return skipped("answers", "the known-answer test is for a GPU")
-    outline = outline_of(settings, device.kind)
+    outline = outline_of(settings, device)
     try:
         error = check_graphs(
             outline.graph, outline.tower, device, settings.tunings, foreign=outline.is_foreign

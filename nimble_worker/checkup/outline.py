@@ -7,12 +7,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from nimble_worker.decisions.errors import CorruptModelError
-from nimble_worker.graphs.builder import Device
-from nimble_worker.graphs.checkpoint import RandomCheckpoint
-from nimble_worker.models.build import graphs_for
+from nimble_worker.engine.devices import Device
 from nimble_worker.models.built import GRAPH_FILE, MANIFEST_FILE, VISION_GRAPH_FILE, read_manifest
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import finished_folder, target_for
+from nimble_worker.models.resolve import finished_folder
+from nimble_worker.preparation import graphs_without_weights
 from nimble_worker.settings import ModelSettings
 
 
@@ -26,9 +24,7 @@ class Outline:
 def outline_of(settings: ModelSettings, device: Device) -> Outline:
     folder = finished_folder(settings)
     if folder is None:
-        recipe = recipe_for(settings)
-        target = target_for(recipe, settings, device)
-        builders = graphs_for(recipe.architecture, RandomCheckpoint(), target, range(2), 1024)
+        builders = graphs_without_weights(settings, device)
         tower = builders.get(VISION_GRAPH_FILE)
         return Outline(builders[GRAPH_FILE].finish(), tower.finish() if tower else None)
     if not (folder / MANIFEST_FILE).is_file():
