@@ -13,7 +13,7 @@ PADDLER_CLIENT := $(TEST_CACHE)/paddler-client-$(PADDLER_CLIENT_VERSION)
 
 test-paddler: $(READY) paddler-client $(if $(PADDLER_BINARY),,balancer) ## Run the tests against a real balancer
 	PADDLER_BINARY="$(BALANCER)" PADDLER_CLIENT_PYTHON="$(PADDLER_CLIENT)/bin/python" \
-		$(BIN)/pytest -m paddler tests/paddler
+		$(BIN)/pytest -m paddler
 
 bench-gateway: $(READY) $(if $(PADDLER_BINARY),,balancer) ## Measure what the gateway adds to a job
 	$(BIN)/python -m benchmarks.gateway --paddler "$(BALANCER)"

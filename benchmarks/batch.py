@@ -30,7 +30,7 @@ from benchmarks.harness import emit
 from nimble_worker import FleetClassifier
 from nimble_worker.bench.loads import Loads
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.core.question_sets import load_questions
 
 COMMAND = (sys.executable, "-m", "nimble_worker")
 WORKERS, SLOTS, DELAY = 2, 4, 0.1

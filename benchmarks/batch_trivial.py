@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 
 from benchmarks.fleet_rig_worker import fingerprint_of, result_of
+from nimble_worker.batch import scoring
 from nimble_worker.bench.report import peak_memory
-from nimble_worker.bulk import scoring
 from nimble_worker.cli.main import main
 
 answered = []

@@ -14,8 +14,8 @@ from benchmarks.harness import (
     race,
 )
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.job import job_from
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.core.job import job_from
+from nimble_worker.core.question_sets import load_questions
 from nimble_worker.engine.cpu import cpu_model, usable_cores
 
 OURS, FP32, REFERENCE = "nimble-worker w8a8", "nimble-worker fp32", "transformers fp32"

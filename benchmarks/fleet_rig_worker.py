@@ -12,12 +12,12 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from random import Random
 
-from nimble_worker.decisions.answers import answer_job
-from nimble_worker.decisions.calibration import Calibration
-from nimble_worker.decisions.errors import ModelError, ScoringError
-from nimble_worker.decisions.job import Job
-from nimble_worker.decisions.result import Fingerprint, Result, Usage
-from nimble_worker.decisions.scorer import Trace
+from nimble_worker.core.answers import answer_job
+from nimble_worker.core.calibration import Calibration
+from nimble_worker.core.errors import ModelError, ScoringError
+from nimble_worker.core.job import Job
+from nimble_worker.core.result import Fingerprint, Result, Usage
+from nimble_worker.core.scorer import Trace
 
 
 def fingerprint_of(model: str) -> Fingerprint:

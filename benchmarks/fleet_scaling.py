@@ -18,7 +18,7 @@ from benchmarks.fleet_rig import Fleet
 from benchmarks.fleet_rig_worker import result_of
 from benchmarks.gateway import JOB
 from nimble_worker import AsyncFleetClassifier
-from nimble_worker.decisions.job import job_from
+from nimble_worker.core.job import job_from
 
 MODEL, SLOTS = "fixed-delay", 2
 # Paddler wakes every queued request whenever a slot frees, so a deep queue costs it more.

@@ -19,7 +19,7 @@ import psutil
 from benchmarks.fleet_rig import Fleet
 from benchmarks.fleet_rig_worker import result_of
 from nimble_worker import FleetClassifier
-from nimble_worker.decisions.job import job_from
+from nimble_worker.core.job import job_from
 
 LABELS = ["billing", "shipping", "returns", "account"]
 JOB = {

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from benchmarks.harness import PEERS, Ours, Peer, Products, emit, in_own_process, largest_gap, race
 from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.core.settings import GPU_TUNINGS
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
-from nimble_worker.models.cards import find_card
-from nimble_worker.settings import GPU_TUNINGS
+from nimble_worker.store.cards import find_card
 from tests import tiny_models
 
 SHAPES = ("592+5x24", "2048+20x24", "8000+5x24")

@@ -10,15 +10,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.checkpoints.sources import require, weight_files
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.floor import Floor
 from nimble_worker.engine.lanes import Engine, Graph
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import open_model
-from nimble_worker.models.sources import require, weight_files
-from nimble_worker.settings import model_settings
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import open_model
 
 PEERS = Path(__file__).with_name("peers")
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"

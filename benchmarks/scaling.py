@@ -15,23 +15,23 @@ from benchmarks.harness import SMOL, Ours, checkpoint_folder, emit, in_own_proce
 from nimble_worker import Classifier
 from nimble_worker.bench.report import peak_memory
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.answers import answer_job
-from nimble_worker.decisions.calibration import Calibration
-from nimble_worker.decisions.job import parse_job, questions_from
-from nimble_worker.decisions.question_sets import load_questions
-from nimble_worker.decisions.result import Fingerprint, Result, Usage
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.answers import answer_job
+from nimble_worker.core.calibration import Calibration
+from nimble_worker.core.job import parse_job, questions_from
+from nimble_worker.core.question_sets import load_questions
+from nimble_worker.core.result import Fingerprint, Result, Usage
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.lanes import limits_for
 from nimble_worker.engine.packing import pack_paged
 from nimble_worker.engine.schedule import schedule
-from nimble_worker.graphs.builder import Target
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import open_layout
-from nimble_worker.models.store import export_build
+from nimble_worker.graph.builder import Target
 from nimble_worker.paddler import incoming, outgoing
 from nimble_worker.paddler.dialect import dialect_of
-from nimble_worker.settings import model_settings
+from nimble_worker.store.cache import export_build
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import open_layout
 from tests import tiny_models
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

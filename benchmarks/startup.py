@@ -14,13 +14,13 @@ import psutil
 
 from benchmarks.harness import SMOL, emit, in_own_process
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.question_sets import load_questions
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.cpu import cpu_model
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.lanes import Engine, Graph, largest_job_bytes
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.resolve import open_model
-from nimble_worker.settings import model_settings
+from nimble_worker.store.resolve import open_model
 
 COMMAND = [sys.executable, "-m", "nimble_worker"]
 STARTS, JOBS = 5, 20

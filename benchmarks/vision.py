@@ -15,12 +15,12 @@ from pathlib import Path
 
 from benchmarks.harness import PEERS, Ours, Peer, emit, largest_gap, race
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.images import local_images
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.core.images import local_images
+from nimble_worker.core.question_sets import load_questions
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.cpu import usable_cores
-from nimble_worker.layouts.plan import Plan
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.settings import model_settings
+from nimble_worker.prompts.plan import Plan
+from nimble_worker.store.recipe import recipe_for
 from tests import tiny_lfm2
 from tests.lfm2_jobs import picture
 

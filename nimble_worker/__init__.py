@@ -5,8 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nimble_worker.classifier import Classifier
-    from nimble_worker.decisions.errors import (
+    from nimble_worker.core.errors import (
         DeadlineError,
         DeviceError,
         FingerprintMismatchError,
@@ -18,8 +17,9 @@ if TYPE_CHECKING:
         SettingsError,
         UnavailableError,
     )
-    from nimble_worker.decisions.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer
-    from nimble_worker.paddler.fleet.clients import AsyncFleetClassifier, FleetClassifier
+    from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer
+    from nimble_worker.fleet.clients import AsyncFleetClassifier, FleetClassifier
+    from nimble_worker.worker.classifier import Classifier
 
 __all__ = [
     "AsyncFleetClassifier",
@@ -51,9 +51,9 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "Classifier":
-            home = "classifier"
+            home = "worker.classifier"
         elif name.endswith("FleetClassifier"):
-            home = "paddler.fleet.clients"
+            home = "fleet.clients"
         else:
-            home = "decisions.errors" if name.endswith("Error") else "decisions.result"
+            home = "core.errors" if name.endswith("Error") else "core.result"
         return getattr(import_module(f"{__name__}.{home}"), name)

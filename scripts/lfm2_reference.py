@@ -14,10 +14,10 @@ import torch
 import transformers
 from PIL import Image
 
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import open_layout
-from nimble_worker.models.sources import require, weight_files
-from nimble_worker.settings import model_settings
+from nimble_worker.checkpoints.sources import require, weight_files
+from nimble_worker.core.settings import model_settings
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import open_layout
 from tests import lfm2_jobs
 
 

@@ -20,13 +20,13 @@ import torch
 import transformers
 
 from nimble_worker import Classifier, ScoringError
-from nimble_worker.decisions.images import local_images
-from nimble_worker.decisions.job import job_from
-from nimble_worker.layouts.nimble import nimble_contract
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import open_layout
-from nimble_worker.models.sources import require, weight_files
-from nimble_worker.settings import model_settings
+from nimble_worker.checkpoints.sources import require, weight_files
+from nimble_worker.core.images import local_images
+from nimble_worker.core.job import job_from
+from nimble_worker.core.settings import model_settings
+from nimble_worker.prompts.nimble import nimble_contract
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import open_layout
 from scripts.lfm2_reference import ChatReference
 from tests import reference_jobs, tiny_models
 

@@ -16,9 +16,10 @@ import PIL
 import torch
 import transformers
 
-from nimble_worker.vision.resizing import views
-from nimble_worker.vision.tiling import Size, Tiling
-from tests.vision import cases
+from nimble_worker.families.lfm2.resizing import views
+from nimble_worker.families.lfm2.tiling import Tiling
+from nimble_worker.images.sizes import Size
+from tests.images import cases
 
 FIXTURE = Path(cases.__file__).parents[1] / "fixtures" / "lfm2_pictures.npz"
 

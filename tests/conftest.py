@@ -8,6 +8,8 @@ from hypothesis import settings
 import nimble_worker  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
 from tests import tiny_models
 
+pytest_plugins = ["tests.rigs.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -69,7 +71,7 @@ def tiny_t5(tmp_path_factory):
 def real_model():
     """Loads a pretrained model once for all tests. They skip where it cannot be downloaded."""
     from nimble_worker import Classifier
-    from nimble_worker.decisions.errors import DownloadError
+    from nimble_worker.core.errors import DownloadError
 
     loaded = {}
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from nimble_worker.decisions.images import local_images
-from nimble_worker.decisions.job import job_from
+from nimble_worker.core.images import local_images
+from nimble_worker.core.job import job_from
 from tests.reference_jobs import JOBS, TICKET
 from tests.support import largest_gap
 from tests.tiny_lfm2 import TEXT_CONFIG, VL_CONFIG, write_tiny_lfm2, write_tiny_lfm2_vl

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nimble_worker.decisions.job import job_from
-from nimble_worker.settings import GPU_TUNINGS, Settings
+from nimble_worker.core.job import job_from
+from nimble_worker.core.settings import GPU_TUNINGS, Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

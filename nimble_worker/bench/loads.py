@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from nimble_worker.bench.statistics import Latency, LoadPoint
-from nimble_worker.decisions.errors import NimbleError
+from nimble_worker.core.errors import NimbleError
 
 Prepare = Callable[[int], Callable[[], object]]
 """Makes job number n, and returns the call that answers it. Only that call is timed."""

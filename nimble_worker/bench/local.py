@@ -10,25 +10,25 @@ from pathlib import Path
 
 from nimble_worker.bench.loads import Prepare
 from nimble_worker.bench.workload import RANDOM_OPENING, TextWorkload, TokenWorkload
-from nimble_worker.classifier import Classifier
-from nimble_worker.decisions.errors import SettingsError
-from nimble_worker.decisions.job import Job
+from nimble_worker.checkpoints.files import OnProgress
+from nimble_worker.checkpoints.tensors import RandomCheckpoint
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.job import Job
+from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.floor import Floor
 from nimble_worker.engine.lanes import Engine, Graph, check_tunings
-from nimble_worker.graphs.checkpoint import RandomCheckpoint
-from nimble_worker.graphs.families import layout_of
-from nimble_worker.layouts.labels import MAX_PROMPT_TOKENS
-from nimble_worker.layouts.nimble import nimble_contract
-from nimble_worker.layouts.plan import Plan, check_length
-from nimble_worker.models.build import graphs_for, write_graphs
-from nimble_worker.models.built import GRAPH_FILE, VisionGraph
-from nimble_worker.models.files import OnProgress
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import device_wanted, finished_folder, open_model, target_for
-from nimble_worker.models.store import cache_root
-from nimble_worker.settings import ModelSettings
+from nimble_worker.families.registry import layout_of
+from nimble_worker.prompts.labels import MAX_PROMPT_TOKENS
+from nimble_worker.prompts.nimble import nimble_contract
+from nimble_worker.prompts.plan import Plan, check_length
+from nimble_worker.store.build import graphs_for, write_graphs
+from nimble_worker.store.built import GRAPH_FILE, VisionGraph
+from nimble_worker.store.cache import cache_root
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
+from nimble_worker.worker.classifier import Classifier
 
 # As wide as Nimble's head.
 _RANDOM_CODES = range(255)

@@ -7,7 +7,7 @@ from functools import partial
 import httpx
 
 from nimble_worker.bench.workload import TextWorkload
-from nimble_worker.decisions.errors import SettingsError, UnavailableError
+from nimble_worker.core.errors import SettingsError, UnavailableError
 
 _ROUTE = "/v1/systemone"
 _TIMEOUT_SECONDS = 300

@@ -4,9 +4,9 @@ import random
 import re
 from dataclasses import dataclass
 
-from nimble_worker.decisions.errors import SettingsError
-from nimble_worker.decisions.job import Job, Question
-from nimble_worker.layouts.plan import Plan, Tokens, Tree
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.job import Job, Question
+from nimble_worker.prompts.plan import Plan, Tokens, Tree
 
 TRIAGE_SHAPE = "592+5x24"
 # As long as Nimble's own system prompt.

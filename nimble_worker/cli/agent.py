@@ -18,12 +18,12 @@ from nimble_worker.cli.endpoint_options import (
 from nimble_worker.cli.options import with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.api.monitoring import Monitor
-    from nimble_worker.decisions.scorer import Scorer
-    from nimble_worker.paddler.agent import Agent
-    from nimble_worker.paddler.loading import Report
+    from nimble_worker.agent.agent import Agent
+    from nimble_worker.agent.loading import Report
+    from nimble_worker.agent.monitoring import Monitor
+    from nimble_worker.core.scorer import Scorer
+    from nimble_worker.core.settings import Settings
     from nimble_worker.paddler.model_choice import ModelChoice
-    from nimble_worker.settings import Settings
 
 # Windows has no `loop.add_signal_handler`, so these get plain handlers.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -78,12 +78,12 @@ def agent(
     import socket
     from functools import partial
 
-    from nimble_worker.api.monitoring import Monitor
-    from nimble_worker.decisions.question_sets import load_questions
-    from nimble_worker.paddler.agent import Agent
-    from nimble_worker.paddler.configured_model import allowed_patterns, configured_choice
+    from nimble_worker.agent.agent import Agent
+    from nimble_worker.agent.configured_model import allowed_patterns, configured_choice
+    from nimble_worker.agent.monitoring import Monitor
+    from nimble_worker.core.question_sets import load_questions
+    from nimble_worker.core.timing import Timing
     from nimble_worker.paddler.endpoint import Endpoint
-    from nimble_worker.paddler.timing import Timing
 
     endpoint, monitor = Endpoint.of(settings), Monitor(settings)
     worker = Agent(
@@ -116,15 +116,15 @@ async def _run_and_exit(worker: "Agent", monitor: "Monitor") -> NoReturn:
 
 
 def _prepare(settings: "Settings", choice: "ModelChoice", report: "Report") -> bool:
-    from nimble_worker.paddler.configured_model import settings_for
-    from nimble_worker.preparation import prepare
+    from nimble_worker.agent.configured_model import settings_for
+    from nimble_worker.worker.preparation import prepare
 
     return prepare(settings_for(settings, choice), report)
 
 
 def _load(settings: "Settings", choice: "ModelChoice", report: "Report") -> "Scorer":
-    from nimble_worker.classifier import Classifier
-    from nimble_worker.paddler.configured_model import settings_for
+    from nimble_worker.agent.configured_model import settings_for
+    from nimble_worker.worker.classifier import Classifier
 
     arguments = settings_for(settings, choice).for_classifier()
     with ExitStack() as unless_ready:

@@ -8,11 +8,11 @@ import typer
 
 from nimble_worker.cli import bulk_options as flags
 from nimble_worker.cli.options import Questions, with_settings
-from nimble_worker.decisions.errors import FingerprintMismatchError, NimbleError, SettingsError
+from nimble_worker.core.errors import FingerprintMismatchError, NimbleError, SettingsError
 
 if TYPE_CHECKING:
-    from nimble_worker.bulk.output import OnExisting, Output
-    from nimble_worker.settings import Settings
+    from nimble_worker.batch.output import OnExisting, Output
+    from nimble_worker.core.settings import Settings
 
 SOME_ROWS_FAILED, INTERRUPTED = 3, 130
 
@@ -54,11 +54,11 @@ def batch(
     max_wait: flags.MaxWait = None,
 ) -> None:
     """Answer questions about every row of a file, on this machine or on a fleet."""
-    from nimble_worker.bulk.row_jobs import RowJobs
-    from nimble_worker.bulk.run import open_output
-    from nimble_worker.bulk.table import ReadOptions, open_table
+    from nimble_worker.batch.row_jobs import RowJobs
+    from nimble_worker.batch.run import open_output
+    from nimble_worker.batch.table import ReadOptions, open_table
     from nimble_worker.cli.batch_summary import print_summary
-    from nimble_worker.decisions.question_sets import BUILT_IN, load_questions
+    from nimble_worker.core.question_sets import BUILT_IN, load_questions
 
     if settings.questions is None:
         raise SettingsError(f"--questions is needed: {', '.join(BUILT_IN)}, or a file")
@@ -89,11 +89,11 @@ def batch(
 
 def _as_begun(settings: "Settings", precision: str) -> "Settings":
     """For a resumed run, `auto` is the precision of the rows that are there."""
-    from nimble_worker.settings import PRECISIONS
+    from nimble_worker.core.settings import PRECISIONS
 
     if settings.balancer or settings.precision != "auto" or precision not in PRECISIONS:
         return settings
-    from nimble_worker.models.resolve import finished_folder
+    from nimble_worker.store.resolve import finished_folder
 
     return settings if finished_folder(settings) else settings.model_copy(update={"precision": precision})
 
@@ -102,9 +102,9 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     """Returns the summary's last line."""
     import time
 
-    from nimble_worker.bulk.run import fill
-    from nimble_worker.bulk.scoring import open_scorer
-    from nimble_worker.bulk.sidecar import START_AGAIN
+    from nimble_worker.batch.run import fill
+    from nimble_worker.batch.scoring import open_scorer
+    from nimble_worker.batch.sidecar import START_AGAIN
     from nimble_worker.cli.progress import loading_progress, row_progress
     from nimble_worker.cli.terminal import printable
 

@@ -4,10 +4,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nimble_worker.bulk.rows import as_text
-from nimble_worker.bulk.verdicts import Summary
+from nimble_worker.batch.row_results import Summary
+from nimble_worker.batch.rows import as_text
 from nimble_worker.cli.terminal import printable
-from nimble_worker.decisions.job import Question
+from nimble_worker.core.job import Question
 
 _MOST_ANSWERS_SHOWN = 8
 _LONGEST_SHOWN = 40

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nimble_worker.cli.options import AsJson, Questions, with_settings
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 _SIZING = "Sizing a fleet"
 
@@ -58,7 +58,7 @@ def bench(
     from nimble_worker.bench.workload import TRIAGE_SHAPE, TextWorkload, TokenWorkload
     from nimble_worker.cli.bench_table import print_report
     from nimble_worker.cli.progress import loading_progress, phase_progress
-    from nimble_worker.decisions.question_sets import load_questions
+    from nimble_worker.core.question_sets import load_questions
 
     if (jobs_per_day is None) != (p95_ms is None):
         raise SettingsError("--jobs-per-day and --p95-ms go together")

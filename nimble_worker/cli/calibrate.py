@@ -9,7 +9,7 @@ from nimble_worker.cli.labelled_runs import LabelColumns, LabelledFiles, read_ro
 from nimble_worker.cli.options import AsJson, Questions, with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 
 @with_settings
@@ -38,13 +38,13 @@ def calibrate(
 ) -> None:
     """Fit probabilities to your labels, and show the change on rows that the fit did not see."""
     from nimble_worker.cli.quality_tables import print_calibration, print_json
-    from nimble_worker.decisions.calibration import Calibration
-    from nimble_worker.decisions.errors import SettingsError
-    from nimble_worker.decisions.text_files import user_path
-    from nimble_worker.models.calibration_file import calibration_json
-    from nimble_worker.models.resolve import origin_of
-    from nimble_worker.quality import calibrating
-    from nimble_worker.quality.outputs import check_output, write_output
+    from nimble_worker.core.calibration import Calibration
+    from nimble_worker.core.errors import SettingsError
+    from nimble_worker.core.text_files import user_path
+    from nimble_worker.evaluation import calibrating
+    from nimble_worker.evaluation.outputs import check_output, write_output
+    from nimble_worker.store.calibration_file import calibration_json
+    from nimble_worker.store.resolve import origin_of
 
     output = user_path(output)
     if check_output(output, "--output", [*files, settings.questions]) and not overwrite:
@@ -59,7 +59,7 @@ def calibrate(
     # The workers' own settings may name the very file that is about to be written.
     changes: dict[str, str | None] = {"calibration": None}
     if settings.calibration and not settings.balancer and user_path(settings.calibration).is_file():
-        from nimble_worker.preparation import precision_of
+        from nimble_worker.worker.preparation import precision_of
 
         # Fitting again must not move those workers to another precision.
         changes["precision"] = precision_of(settings)

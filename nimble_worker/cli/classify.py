@@ -6,7 +6,7 @@ import typer
 from nimble_worker.cli.options import AsJson, ImageFiles, JobFile, Questions, Text, with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 
 @with_settings
@@ -26,9 +26,9 @@ def classify(
 
     job = read_job(text, question_set, job_file, image_files)
 
-    from nimble_worker.classifier import Classifier
     from nimble_worker.cli.progress import loading_progress
     from nimble_worker.cli.table import print_result
+    from nimble_worker.worker.classifier import Classifier
 
     with loading_progress() as on_progress:
         classifier = Classifier(**settings.for_classifier(), on_progress=on_progress)

@@ -14,8 +14,8 @@ from nimble_worker.cli.endpoint_options import (
 from nimble_worker.cli.options import AsJson, with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.checkup.findings import Finding
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
+    from nimble_worker.doctor.findings import Finding
 
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "fault": "red"}
 
@@ -34,7 +34,7 @@ def doctor(
     import json
     from dataclasses import asdict
 
-    from nimble_worker.checkup.examination import examine
+    from nimble_worker.doctor.examination import examine
 
     findings = []
     for finding in examine(settings):

@@ -9,7 +9,7 @@ from nimble_worker.cli.labelled_runs import LabelColumns, LabelledFiles, read_ro
 from nimble_worker.cli.options import AsJson, Questions, with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 
 @with_settings
@@ -46,13 +46,13 @@ def evaluate(
 ) -> None:
     """Hold answers against your labels, and find the threshold above which to automate."""
     from nimble_worker.cli.quality_tables import print_evaluation, print_json
-    from nimble_worker.decisions.errors import SettingsError
-    from nimble_worker.decisions.text_files import user_path
-    from nimble_worker.quality import evaluation, page
-    from nimble_worker.quality.against import both_sides
-    from nimble_worker.quality.automation import target_from
-    from nimble_worker.quality.calibrating import cautions
-    from nimble_worker.quality.outputs import check_output, write_output
+    from nimble_worker.core.errors import SettingsError
+    from nimble_worker.core.text_files import user_path
+    from nimble_worker.evaluation import evaluation, page
+    from nimble_worker.evaluation.against import both_sides
+    from nimble_worker.evaluation.automation import target_from
+    from nimble_worker.evaluation.calibrating import cautions
+    from nimble_worker.evaluation.outputs import check_output, write_output
 
     target = target_from(target_accuracy)
     sides = both_sides(settings, against) if against else [settings]

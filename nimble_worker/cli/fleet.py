@@ -108,8 +108,8 @@ def verify(
 def _endpoint(context: typer.Context) -> "Endpoint":
     """Not by way of `with_settings`, whose flags for a model would mean nothing here."""
     from nimble_worker.cli.logs import configure_logging
+    from nimble_worker.core.settings import Settings, load_settings
     from nimble_worker.paddler.endpoint import Endpoint
-    from nimble_worker.settings import Settings, load_settings
 
     configure_logging("info")
     flags = {key: value for key, value in context.params.items() if key in Settings.model_fields}

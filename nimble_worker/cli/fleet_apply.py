@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nimble_worker.cli.fleet_text import safe
-from nimble_worker.decisions.errors import SettingsError
-from nimble_worker.decisions.text_files import decode_text, read_text
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.text_files import decode_text, read_text
+from nimble_worker.fleet.operations.rollout import RolloutError, WorkerProgress, await_agents
+from nimble_worker.fleet.operations.state_file import changes_between, laid_over, read_state
+from nimble_worker.fleet.operations.survey import labels, survey
 from nimble_worker.paddler.dialect import ProtocolError
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management
-from nimble_worker.paddler.operations.rollout import RolloutError, Standing, await_agents
-from nimble_worker.paddler.operations.state_file import changes_between, laid_over, read_state
-from nimble_worker.paddler.operations.survey import labels, survey
 
 
 def state_in(file: str) -> tuple[dict[str, Any], str]:
@@ -70,7 +70,7 @@ class _Narrator:
     def __init__(self) -> None:
         self._said: dict[str, str] = {}
 
-    def show(self, standings: Sequence[Standing]) -> None:
+    def show(self, standings: Sequence[WorkerProgress]) -> None:
         for standing in standings:
             line = f"{standing.label}: {standing.verdict}: {standing.detail}"
             gist = re.sub(r"\d%$|\d+ s$", "", line)

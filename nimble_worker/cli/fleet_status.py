@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from nimble_worker.cli.fleet_text import safe
+from nimble_worker.fleet.operations.survey import FleetStatus, fleet_status
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management, ManagementError
-from nimble_worker.paddler.operations.survey import FleetStatus, fleet_status
 
 _WATCH_SECONDS = 2.0
 _COLOURS = {"serving": "green", "swapping": "yellow", "loading": "yellow", "draining": "yellow"}

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from nimble_worker.cli.fleet_text import safe
+from nimble_worker.fleet.operations.agreement import Agreement, compare
+from nimble_worker.fleet.operations.survey import survey
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management
-from nimble_worker.paddler.operations.agreement import Agreement, compare
-from nimble_worker.paddler.operations.survey import survey
 
 
 async def print_agreement(endpoint: Endpoint, as_json: bool) -> bool:

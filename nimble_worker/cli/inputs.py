@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from nimble_worker.decisions.errors import SettingsError
-from nimble_worker.decisions.images import MAX_IMAGE_BYTES, local_images
-from nimble_worker.decisions.job import Job, job_from, parse_job
-from nimble_worker.decisions.question_sets import BUILT_IN, questions_document
-from nimble_worker.decisions.text_files import decode_text, read_text
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.images import MAX_IMAGE_BYTES, local_images
+from nimble_worker.core.job import Job, job_from, parse_job
+from nimble_worker.core.question_sets import BUILT_IN, questions_document
+from nimble_worker.core.text_files import decode_text, read_text
 
 _IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from nimble_worker.quality.runs import Labelled, Run
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
+    from nimble_worker.evaluation.runs import Labelled, Run
 
 LabelledFiles = Annotated[
     list[str],
@@ -34,22 +34,22 @@ def read_rows(
     **options: Any,
 ) -> "Labelled":
     """`columns` are those of the text, the images and the labels."""
-    from nimble_worker.bulk.table import ReadOptions
-    from nimble_worker.decisions.question_sets import load_questions
-    from nimble_worker.quality.reading import Reading, read_labelled
+    from nimble_worker.batch.table import ReadOptions
+    from nimble_worker.core.question_sets import load_questions
+    from nimble_worker.evaluation.reading import DatasetOptions, read_labelled
 
     texts, images, labels = (given or () for given in columns)
     found = load_questions(settings.questions) if settings.questions else ()
-    reading = Reading(found, questions is not None, texts, images, labels, ReadOptions(**options))
+    reading = DatasetOptions(found, questions is not None, texts, images, labels, ReadOptions(**options))
     return read_labelled(files, reading)
 
 
 def run_with(settings: "Settings", labelled: "Labelled", max_wait: float | None) -> "Run":
     from contextlib import ExitStack
 
-    from nimble_worker.bulk.scoring import open_scorer
+    from nimble_worker.batch.scoring import open_scorer
     from nimble_worker.cli.progress import loading_progress, row_progress
-    from nimble_worker.quality.runs import run_rows
+    from nimble_worker.evaluation.runs import run_rows
 
     with ExitStack() as stack:
         with loading_progress() as on_progress:

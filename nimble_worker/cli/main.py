@@ -16,7 +16,7 @@ from nimble_worker.cli.fleet import fleet
 from nimble_worker.cli.prompt import prompt
 from nimble_worker.cli.pull import pull
 from nimble_worker.cli.serve import serve
-from nimble_worker.decisions.errors import InvalidJobError, ModelNotFoundError, NimbleError, SettingsError
+from nimble_worker.core.errors import InvalidJobError, ModelNotFoundError, NimbleError, SettingsError
 
 INVALID_INPUT, FAILURE = 2, 1
 

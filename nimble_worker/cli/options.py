@@ -60,7 +60,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         from nimble_worker.cli.logs import configure_logging
-        from nimble_worker.settings import Settings, load_settings
+        from nimble_worker.core.settings import Settings, load_settings
 
         configure_logging("info")
         flags = {key: value for key, value in arguments.items() if key in Settings.model_fields}

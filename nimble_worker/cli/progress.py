@@ -8,8 +8,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from nimble_worker.decisions.scorer import Progress
-from nimble_worker.logs import log
+from nimble_worker.core.logs import log
+from nimble_worker.core.scorer import Progress
 
 _VERBS = {"download": "Downloading", "verify": "Checking", "build": "Building"}
 _SMALLEST_SHOWN = 2**24

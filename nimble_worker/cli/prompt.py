@@ -7,7 +7,7 @@ import typer
 from nimble_worker.cli.options import AsJson, ImageFiles, JobFile, Questions, Text, with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 
 @with_settings
@@ -25,7 +25,7 @@ def prompt(
     """Print what the model would read for each question. Needs no weights."""
     from nimble_worker.cli.inputs import read_job
     from nimble_worker.cli.terminal import printable
-    from nimble_worker.models.resolve import open_layout
+    from nimble_worker.store.resolve import open_layout
 
     job = read_job(text, question_set, job_file, image_files)
     rows = open_layout(settings, tokenizer).prompts(job)

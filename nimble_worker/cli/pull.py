@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nimble_worker.cli.options import with_settings
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.settings import Settings
 
 
 @with_settings
@@ -20,13 +20,13 @@ def pull(
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress
-    from nimble_worker.decisions.text_files import user_path
+    from nimble_worker.core.logs import log
+    from nimble_worker.core.text_files import user_path
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
-    from nimble_worker.logs import log
-    from nimble_worker.models.recipe import recipe_for
-    from nimble_worker.models.resolve import device_wanted, finished_folder, target_for
-    from nimble_worker.models.store import cached_build, export_build
+    from nimble_worker.store.cache import cached_build, export_build
+    from nimble_worker.store.recipe import recipe_for
+    from nimble_worker.store.resolve import device_wanted, finished_folder, target_for
 
     if finished_folder(settings):
         raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")

@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from rich.cells import cell_len
 
 from nimble_worker.cli.terminal import printable
-from nimble_worker.quality import charts, wording
-from nimble_worker.quality.calibrating import CalibrationReport, Change
-from nimble_worker.quality.comparison import Comparison
-from nimble_worker.quality.evaluation import Evaluation, QuestionFigures
-from nimble_worker.quality.metrics import Figures
-from nimble_worker.quality.runs import Failure, counted
-from nimble_worker.quality.wording import percent, span
+from nimble_worker.evaluation import charts, wording
+from nimble_worker.evaluation.calibrating import CalibrationReport, Change
+from nimble_worker.evaluation.comparison import Comparison
+from nimble_worker.evaluation.evaluation import Evaluation, QuestionFigures
+from nimble_worker.evaluation.metrics import Figures
+from nimble_worker.evaluation.runs import Failure, counted
+from nimble_worker.evaluation.wording import percent, span
 
 _MOST_FAILURES, _MOST_FLIPS, _MOST_PAIRS = 5, 20, 5
 _LONGEST_TEXT = 60

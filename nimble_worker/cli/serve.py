@@ -11,10 +11,10 @@ import typer
 from nimble_worker.cli.options import with_settings
 
 if TYPE_CHECKING:
-    from nimble_worker.api.backend import Backend
-    from nimble_worker.api.server import Server
-    from nimble_worker.decisions.scorer import Scorer
-    from nimble_worker.settings import Settings
+    from nimble_worker.core.scorer import Scorer
+    from nimble_worker.core.settings import Settings
+    from nimble_worker.server.backend import Backend
+    from nimble_worker.server.server import Server
 
 
 def _access(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -63,8 +63,8 @@ def serve(
     ] = None,
 ) -> None:
     """Answer jobs over HTTP, for TypeSafe's and OpenAI's clients, with a playground at /."""
-    from nimble_worker.api.local import LocalBackend
-    from nimble_worker.api.server import Server
+    from nimble_worker.server.local import LocalBackend
+    from nimble_worker.server.server import Server
 
     if settings.balancer:
         _run_until_signalled(Server(_gateway(settings), settings))
@@ -95,8 +95,8 @@ def _exit_now(status: int) -> None:
 
 
 def _gateway(settings: "Settings") -> "Backend":
-    from nimble_worker.api.gateway import GatewayBackend
-    from nimble_worker.logs import log
+    from nimble_worker.core.logs import log
+    from nimble_worker.fleet.gateway import GatewayBackend
 
     if settings.model is not None:
         log.warning("a gateway loads no model, so --model has no effect: the workers have their own")
@@ -109,8 +109,8 @@ def _gateway(settings: "Settings") -> "Backend":
 
 
 def _load(settings: "Settings") -> "Scorer":
-    from nimble_worker.classifier import Classifier
     from nimble_worker.cli.progress import loading_progress
+    from nimble_worker.worker.classifier import Classifier
 
     with ExitStack() as unless_ready:
         with loading_progress() as on_progress:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nimble_worker.cli.terminal import printable
-from nimble_worker.decisions.result import Answer, ChoiceAnswer, NoulAnswer, Result
+from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, Result
 
 _BAR_WIDTH = 20
 _MOST_OPTIONS_SHOWN = 8

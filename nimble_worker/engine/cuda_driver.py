@@ -6,7 +6,7 @@ import weakref
 from functools import cache
 from pathlib import Path
 
-from nimble_worker.decisions.errors import DeviceError
+from nimble_worker.core.errors import DeviceError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _OUT_OF_MEMORY = 2

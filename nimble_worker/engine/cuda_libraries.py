@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from nimble_worker.decisions.errors import DeviceError
+from nimble_worker.core.errors import DeviceError
 
 INSTALL_THE_EXTRA = "install the `cuda` extra, as in pip install '.[cuda]'"
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 import onnxruntime
 
-from nimble_worker.decisions.errors import DeviceError
+from nimble_worker.core.errors import DeviceError
+from nimble_worker.core.logs import log
 from nimble_worker.engine.cpu import cpu_model
 from nimble_worker.engine.cuda_driver import compute_capability, describe_gpu, newest_cuda
 from nimble_worker.engine.cuda_libraries import installed_kernels, load_libraries
-from nimble_worker.logs import log
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 

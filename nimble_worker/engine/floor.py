@@ -12,7 +12,7 @@ from nimble_worker.engine.devices import Device
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.session import Interrupt, Tensor
 from nimble_worker.engine.tries import Trie, runs_of
-from nimble_worker.layouts.plan import Plan, Tree
+from nimble_worker.prompts.plan import Plan, Tree
 
 
 class Floor:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nimble_worker.engine.packing import Arrays
 from nimble_worker.engine.session import Interrupt, Session
-from nimble_worker.layouts.plan import Tree
+from nimble_worker.prompts.plan import Tree
 
 Embeddings = NDArray[Any]
 

@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from nimble_worker.decisions.errors import NimbleError, ScoringError, SettingsError
+from nimble_worker.core.errors import NimbleError, ScoringError, SettingsError
+from nimble_worker.core.logs import log
 from nimble_worker.engine.cpu import return_freed_memory, usable_cores
-from nimble_worker.engine.decoder_lane import DecoderLane
+from nimble_worker.engine.decoder_runner import DecoderRunner
 from nimble_worker.engine.devices import Device
-from nimble_worker.engine.encoder_decoder_lane import EncoderDecoderLane
 from nimble_worker.engine.images import ImageEncoder, patches_a_token
 from nimble_worker.engine.memory import has_room, run_bytes
-from nimble_worker.engine.rows_lane import RowsLane
+from nimble_worker.engine.rows_runner import RowsRunner
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.schedule import Limits
 from nimble_worker.engine.session import Interrupt
-from nimble_worker.layouts.plan import Plan, Reading, Tokens, Tree
-from nimble_worker.logs import log
-from nimble_worker.models.built import LoadableModel, VisionGraph
+from nimble_worker.engine.t5_runner import T5Runner
+from nimble_worker.prompts.plan import Plan, Rows, Tokens, Tree
+from nimble_worker.store.built import LoadableModel, VisionGraph
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Graph:
 
 
 class _Runner(Protocol):
-    def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Reading]: ...
+    def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Rows]: ...
 
     def try_largest(self, interrupt: Interrupt) -> None: ...
 
@@ -57,7 +57,7 @@ class Lane:
         self._thread = ThreadPoolExecutor(1, "nimble-lane")
         self._runner = self._call(start)
 
-    def run(self, plan: Plan, interrupt: Interrupt) -> list[Reading]:
+    def run(self, plan: Plan, interrupt: Interrupt) -> list[Rows]:
         return self._call(lambda: self._runner.run(plan.trees, interrupt))
 
     def try_largest(self) -> None:
@@ -97,7 +97,7 @@ class Engine:
         finally:
             self._idle.put(lane)
 
-    def run(self, plan: Plan) -> list[Reading]:
+    def run(self, plan: Plan) -> list[Rows]:
         with self.lane() as lane:
             return lane.run(plan, Interrupt())
 
@@ -152,12 +152,12 @@ def _start_lanes(
 def _start_runner(runtime: Runtime, tower: Runtime | None, graph: Graph, tunings: frozenset[str]) -> _Runner:
     session = runtime.session()
     if graph.kind == "rows":
-        return RowsLane(session, graph.max_tokens)
+        return RowsRunner(session, graph.max_tokens)
     if graph.kind == "encoder-decoder":
-        return EncoderDecoderLane(session, graph.max_tokens)
+        return T5Runner(session, graph.max_tokens)
     limits, paged = _limits_of(graph, runtime.device, tunings), runtime.device.kind == "cuda"
     images = ImageEncoder(tower.session(), graph.vision.most_tokens) if tower and graph.vision else None
-    return DecoderLane(
+    return DecoderRunner(
         session, graph.openings, graph.max_tokens, limits, paged=paged, replays=runtime.replays, images=images
     )
 

@@ -9,7 +9,7 @@ import psutil
 
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 from nimble_worker.engine.devices import Device
-from nimble_worker.graphs.builder import STATE_PREFIX
+from nimble_worker.graph.builder import STATE_PREFIX
 
 # For each version of the interface: the limit, the usage, and the part of it that can be reclaimed.
 _CGROUP_FILES = (

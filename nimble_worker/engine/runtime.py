@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from nimble_worker.decisions.errors import DeviceError, ModelError, NimbleError
+from nimble_worker.core.errors import DeviceError, ModelError, NimbleError
 from nimble_worker.engine.devices import CUDA_PROVIDER, Device
 from nimble_worker.engine.session import Session
 from nimble_worker.engine.shared_weights import SharedWeights

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nimble_worker.layouts.plan import Tokens, Tree
+from nimble_worker.prompts.plan import Tokens, Tree
 
 # A graph takes no empty part, so a run that only advances the prefix gets a branch nobody reads.
 _UNREAD = ((0,),)

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from nimble_worker.decisions.errors import ScoringError, UnavailableError
+from nimble_worker.core.errors import ScoringError, UnavailableError
 from nimble_worker.engine.shared_weights import SharedWeights
 
 Tensor: TypeAlias = ort.OrtValue

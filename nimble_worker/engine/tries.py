@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nimble_worker.engine.packing import Arrays
-from nimble_worker.layouts.plan import Tokens
+from nimble_worker.prompts.plan import Tokens
 
 # Softmax then sums whole vectors, so that further padding changes no bit.
 _SLOT_MULTIPLE = 8

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-from nimble_worker.decisions.errors import SettingsError
+from nimble_worker.core.errors import SettingsError
 
 _ADDRESS = re.compile(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[([0-9A-Fa-f:.]+)\]):(\d{1,5})", re.ASCII)
 

@@ -9,10 +9,10 @@ from typing import Any, NoReturn, Self
 
 from websockets.asyncio.client import connect
 
-from nimble_worker.decisions.errors import SettingsError
-from nimble_worker.decisions.text_files import read_text, user_path
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.settings import Settings
+from nimble_worker.core.text_files import read_text, user_path
 from nimble_worker.paddler.addresses import checked_address
-from nimble_worker.settings import Settings
 
 _FLAG = "--management-addr"
 _EXAMPLE = "127.0.0.1:8060, or a URL such as wss://paddler.example.com/fleet"

@@ -17,7 +17,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from nimble_worker.decisions.errors import UnavailableError
+from nimble_worker.core.errors import UnavailableError
 from nimble_worker.paddler.dialect import ProtocolError
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.incoming import read_version

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from nimble_worker.decisions.errors import (
+from nimble_worker.core.errors import (
     CorruptModelError,
     DownloadError,
     ModelAccessError,

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from nimble_worker.decisions.conversations import Exchange, exchange_from
-from nimble_worker.decisions.errors import InvalidJobError
-from nimble_worker.decisions.job import Job, Question, parse_job
-from nimble_worker.decisions.schemas import Form, form_from
-from nimble_worker.decisions.strict_json import parse_json
+from nimble_worker.chat.conversations import ChatJob, chat_job_from
+from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
+from nimble_worker.core.errors import InvalidJobError
+from nimble_worker.core.job import Job, Question, parse_job
+from nimble_worker.core.strict_json import parse_json
 from nimble_worker.paddler.incoming import Grammar, Prompt, RawPrompt
 
 # The key under which the fleet client names the only fingerprint that may score its job.
@@ -17,14 +17,14 @@ QUEUE_PROBE = Job("", ())
 _QUEUE_PROBE_TEXT = json.dumps(QUEUE_PROBE.to_document(), separators=(",", ":"))
 
 
-def exchange_in(prompt: Prompt, questions: Sequence[Question] | None) -> Exchange:
+def exchange_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob:
     """`questions` are asked of plain text."""
     form = _form(prompt.grammar)
     if isinstance(prompt, RawPrompt):
         return _raw_exchange(prompt.raw_prompt, form, questions)
     if prompt.tools:
         raise InvalidJobError(("tools",), "are not supported; give the schema as a json_schema grammar")
-    return exchange_from(
+    return chat_job_from(
         prompt.conversation_history, form=form, questions=questions, location=("conversation_history",)
     )
 
@@ -47,12 +47,12 @@ def pin_in(prompt: Prompt) -> str | None:
     return pin
 
 
-def _raw_exchange(text: str, form: Form | None, questions: Sequence[Question] | None) -> Exchange:
+def _raw_exchange(text: str, form: SchemaQuestions | None, questions: Sequence[Question] | None) -> ChatJob:
     if form is None and not questions:
-        return Exchange(parse_job(text))
+        return ChatJob(parse_job(text))
     at = ("raw_prompt",)
     try:
-        return exchange_from([{"role": "user", "content": text}], form=form, questions=questions, location=at)
+        return chat_job_from([{"role": "user", "content": text}], form=form, questions=questions, location=at)
     except InvalidJobError as error:
         if error.location[:1] != at:
             raise
@@ -60,10 +60,10 @@ def _raw_exchange(text: str, form: Form | None, questions: Sequence[Question] | 
         raise type(error)(at, error.reason) from None
 
 
-def _form(grammar: Grammar | None) -> Form | None:
+def _form(grammar: Grammar | None) -> SchemaQuestions | None:
     if grammar is None:
         return None
     if grammar.type != "json_schema":
         raise InvalidJobError(("grammar", "type"), 'must be "json_schema": this worker generates no text')
     at = ("grammar", "schema")
-    return form_from(parse_json(grammar.schema_text, at), at)
+    return schema_questions(parse_json(grammar.schema_text, at), at)

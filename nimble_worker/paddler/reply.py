@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from nimble_worker.decisions.errors import NimbleError
+from nimble_worker.core.errors import NimbleError
 
 
 @dataclass(frozen=True)

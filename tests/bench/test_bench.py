@@ -7,10 +7,10 @@ import pytest
 
 from nimble_worker.bench.statistics import Latency, LoadPoint, size_fleet
 from nimble_worker.bench.workload import TokenWorkload
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine import floor
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.resolve import open_model
-from nimble_worker.settings import model_settings
+from nimble_worker.store.resolve import open_model
 from tests.support import run_command
 
 BRIEFLY = ("bench", "--seconds", "0.01", "--jobs", "3")

@@ -16,8 +16,8 @@ import httpx
 import yaml
 
 from tests.deploy.files import DEPLOY, Container, tool
-from tests.paddler.fakes import eventually
-from tests.paddler.real_balancer import free_addresses
+from tests.rigs.fakes import eventually
+from tests.rigs.real_balancer import free_addresses
 
 PATIENCE = 120
 _ADDRESS = re.compile(r"\b([a-z][a-z-]*|0\.0\.0\.0|127\.0\.0\.1):(\d{4})\b")

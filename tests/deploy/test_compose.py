@@ -6,11 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from nimble_worker.settings import load_settings
+from nimble_worker.core.settings import load_settings
 from tests.deploy.files import DEPLOY, ROOT, alerts, compose, from_compose, instructions
 from tests.deploy.stack import PATIENCE, Stack
 from tests.deploy.traffic import traffic
-from tests.paddler.fakes import eventually
+from tests.rigs.fakes import eventually
 
 pytestmark = pytest.mark.deploy
 

@@ -7,12 +7,12 @@ import httpx
 import pytest
 import yaml
 
-from nimble_worker.settings import load_settings
+from nimble_worker.core.settings import load_settings
 from tests.deploy.files import from_kubernetes, kustomize, of_kind, run, tool
 from tests.deploy.stack import PATIENCE, Stack
 from tests.deploy.traffic import ask, traffic
-from tests.paddler.fakes import eventually
-from tests.paddler.real_balancer import free_addresses
+from tests.rigs.fakes import eventually
+from tests.rigs.real_balancer import free_addresses
 
 pytestmark = pytest.mark.deploy
 

@@ -10,8 +10,8 @@ from websockets.sync.client import connect
 
 from tests.deploy.files import DEPLOY, compose, run, tool
 from tests.deploy.stack import PATIENCE
-from tests.paddler.fakes import eventually, job_text
-from tests.paddler.real_balancer import free_addresses
+from tests.rigs.fakes import eventually, job_text
+from tests.rigs.real_balancer import free_addresses
 from tests.support import command, run_command
 
 pytestmark = pytest.mark.deploy

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tests.deploy.files import ROOT
 
-_SENTIMENT = json.loads((ROOT / "nimble_worker" / "decisions" / "presets" / "sentiment.json").read_text())
+_SENTIMENT = json.loads((ROOT / "nimble_worker" / "core" / "presets" / "sentiment.json").read_text())
 
 
 def ask(stack, key=None):

@@ -3,17 +3,17 @@
 from unittest.mock import patch
 
 from nimble_worker.bench.workload import RANDOM_OPENING
+from nimble_worker.checkpoints.tensors import RandomCheckpoint
 from nimble_worker.engine import cuda_driver
 from nimble_worker.engine.lanes import Engine, Graph
-from nimble_worker.graphs.checkpoint import RandomCheckpoint
-from nimble_worker.graphs.families import architecture_from
-from nimble_worker.graphs.t5 import T5Config
-from nimble_worker.layouts.labels import MAX_PROMPT_TOKENS
-from nimble_worker.models.build import graphs_for
-from nimble_worker.models.built import GRAPH_FILE, VISION_GRAPH_FILE, VisionGraph
-from nimble_worker.models.cards import find_card
-from nimble_worker.models.recipe import Recipe
-from nimble_worker.models.resolve import target_for
+from nimble_worker.families.registry import architecture_from
+from nimble_worker.families.t5.graph import T5Config
+from nimble_worker.prompts.labels import MAX_PROMPT_TOKENS
+from nimble_worker.store.build import graphs_for
+from nimble_worker.store.built import GRAPH_FILE, VISION_GRAPH_FILE, VisionGraph
+from nimble_worker.store.cards import find_card
+from nimble_worker.store.recipe import Recipe
+from nimble_worker.store.resolve import target_for
 
 CONFIGS = {
     "nimble": find_card("nimble").config,

@@ -14,13 +14,13 @@ import onnx
 
 from nimble_worker import Classifier, NimbleError
 from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.devices import CUDA_PROVIDER, choose_device
-from nimble_worker.engine.known_answers import check_known_answers, check_operators
 from nimble_worker.engine.lanes import limits_for
+from nimble_worker.engine.operator_samples import OperatorSamples
 from nimble_worker.engine.runtime import Runtime
-from nimble_worker.graphs.builder import GraphBuilder
-from nimble_worker.graphs.operator_samples import OperatorSamples
-from nimble_worker.settings import ModelSettings
+from nimble_worker.graph.builder import GraphBuilder
+from nimble_worker.worker.known_answers import check_known_answers, check_operators
 from tests.dry_run import card, full_size
 
 # Later layers repeat the first ones.
@@ -120,7 +120,7 @@ def nimble_errors(lanes):
 def load_untested(model, device="cuda"):
     """A classifier, which this card gives only if the known-answer test is passed over."""
     with (
-        patch("nimble_worker.classifier.check_known_answers"),
+        patch("nimble_worker.worker.startup.check_known_answers"),
         Classifier(model, device=device) as classifier,
     ):
         loaded = card.peak_bytes()

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from nimble_worker.engine.runtime import RUNTIME_VERSION
-from tests.models.ollaya_bundle import write_bundle
-from tests.paddler.listener import Listener
+from tests.rigs.listener import Listener
+from tests.store.ollaya_bundle import write_bundle
 from tests.support import command, run_command
 from tests.tiny_lfm2 import write_tiny_lfm2_vl
 

@@ -5,9 +5,9 @@ import re
 import onnx
 import pytest
 
-from nimble_worker.graphs import operator_samples
-from nimble_worker.preparation import _WORKING_BYTES
-from nimble_worker.settings import GPU_TUNINGS
+from nimble_worker.core.settings import GPU_TUNINGS
+from nimble_worker.engine import operator_samples
+from nimble_worker.worker.preparation import _WORKING_BYTES
 from tests.dry_run.full_size import CONFIGS
 
 pytestmark = pytest.mark.dry_run

@@ -7,7 +7,7 @@ caches and shared weights; it says nothing of the CUDA kernels themselves.
 import numpy as np
 
 from nimble_worker.engine.devices import Device
-from nimble_worker.graphs.builder import GraphBuilder
+from nimble_worker.graph.builder import GraphBuilder
 
 DEVICE = Device("cuda", "a stand-in on the CPU", memory_bytes=24 * 2**30)
 
@@ -25,7 +25,7 @@ def install(monkeypatch):
         return add_node(graph, count, kind, *inputs, **attributes)
 
     monkeypatch.setattr(GraphBuilder, "ops", spelled_out)
-    monkeypatch.setattr("nimble_worker.classifier.choose_device", lambda _: DEVICE)
+    monkeypatch.setattr("nimble_worker.worker.startup.choose_device", lambda _: DEVICE)
 
 
 def paged_attention(g, inputs, num_heads, kv_num_heads, do_rotary, qk_norm_epsilon):

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nimble_worker import Classifier
-from nimble_worker.decisions.job import job_from
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.job import job_from
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.devices import Device, choose_device
 from nimble_worker.engine.lanes import Engine, Graph, limits_for
 from nimble_worker.engine.packing import pack_paged
 from nimble_worker.engine.schedule import Limits, largest_runs, schedule
 from nimble_worker.engine.tries import Trie
-from nimble_worker.layouts.plan import Plan, Tree
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.resolve import open_model
-from nimble_worker.settings import model_settings
+from nimble_worker.prompts.plan import Plan, Tree
+from nimble_worker.store.resolve import open_model
 from tests import tiny_models
 from tests.reference_jobs import JOBS
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from nimble_worker import DeviceError
+from nimble_worker.agent.model_host import _OUT_OF_MEMORY
 from nimble_worker.engine import cuda_driver, devices
 from nimble_worker.engine.cuda_libraries import Kernels
-from nimble_worker.paddler.model_host import _OUT_OF_MEMORY
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nimble_worker import Classifier, DeviceError, ScoringError, SettingsError
+from nimble_worker.core.settings import GPU_TUNINGS, model_settings
 from nimble_worker.engine import cuda_driver, devices
-from nimble_worker.models.recipe import recipe_for
-from nimble_worker.models.resolve import target_for
-from nimble_worker.settings import GPU_TUNINGS, model_settings
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import target_for
 from tests import tiny_models
 from tests.engine import cuda_stand_in
 from tests.reference_jobs import JOBS, TICKET
@@ -120,7 +120,7 @@ def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch, ca
 
 def test_the_default_model_on_a_large_gpu_mentions_nimble(monkeypatch, caplog):
     cuda_stand_in.install(monkeypatch)
-    monkeypatch.setattr("nimble_worker.classifier.open_model", lambda *_: 1 / 0)
+    monkeypatch.setattr("nimble_worker.worker.startup.open_model", lambda *_: 1 / 0)
     with caplog.at_level(logging.INFO, "nimble_worker"), pytest.raises(ZeroDivisionError):
         Classifier()
     assert caplog.records[0].use == "--model nimble"

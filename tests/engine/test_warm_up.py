@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from nimble_worker import Classifier, ScoringError
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine import lanes, memory
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.session import Session
-from nimble_worker.models.files import ignore_progress
-from nimble_worker.models.resolve import open_model
-from nimble_worker.settings import model_settings
+from nimble_worker.store.resolve import open_model
 from tests.tiny_lfm2 import write_tiny_lfm2_vl
 
 

@@ -10,10 +10,10 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from nimble_worker import SettingsError
+from nimble_worker.core.settings import Settings
 from nimble_worker.paddler.endpoint import Endpoint
-from nimble_worker.settings import Settings
-from tests.paddler.fakes import eventually
-from tests.paddler.listener import Listener
+from tests.rigs.fakes import eventually
+from tests.rigs.listener import Listener
 
 
 def endpoint(address, **files):

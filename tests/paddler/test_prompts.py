@@ -5,13 +5,13 @@ import json
 import pytest
 
 from nimble_worker import FingerprintMismatchError, InvalidJobError
-from nimble_worker.decisions.question_sets import load_questions
+from nimble_worker.core.question_sets import load_questions
 from nimble_worker.paddler.incoming import Conversation, RawPrompt
 from nimble_worker.paddler.prompts import exchange_in, pin_in
 from nimble_worker.paddler.reply import Reply
-from tests.paddler.fakes import job_text
-from tests.paddler.rig import Rig
-from tests.paddler.stand_in import RELEASES
+from tests.rigs.agent_state import Rig
+from tests.rigs.fakes import job_text
+from tests.rigs.stand_in import RELEASES
 
 SENTIMENT = load_questions("sentiment")
 

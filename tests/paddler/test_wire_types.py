@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from nimble_worker.paddler import InferenceParameters, InferenceParametersV4, InferenceParametersV31, incoming
 from nimble_worker.paddler.dialect import ProtocolError, dialect_of
-from tests.paddler.rig import Rig
-from tests.paddler.stand_in import RELEASES
+from tests.rigs.agent_state import Rig
+from tests.rigs.stand_in import RELEASES
 
 # `InferenceParameters::default()` of the crate paddler_types 3.0.0.
 DEFAULTS = {

@@ -14,7 +14,7 @@ import structlog
 from huggingface_hub import constants
 
 from tests import tiny_lfm2, tiny_models
-from tests.models.fake_hub import serving
+from tests.store.fake_hub import serving
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -15,10 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import nimble_worker
-from tests.paddler.listener import Listener
 from tests.released.compare import shape_of
 from tests.released.internals import Settings, app
 from tests.released.rig import FIXTURES, JOB
+from tests.rigs.listener import Listener
 from tests.support import command
 
 PACKAGES = ("nimble_worker", "nimble_worker.paddler")

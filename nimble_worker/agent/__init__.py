@@ -1,0 +1,1 @@
+"""A worker's life under a Paddler balancer."""

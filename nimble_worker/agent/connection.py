@@ -1,0 +1,182 @@
+"""Runs an `AgentState` on a websocket: a task that reads, a task that writes, and one per job."""
+
+import asyncio
+import hashlib
+import math
+import re
+import traceback
+from collections.abc import Sequence
+
+from websockets.asyncio.client import ClientConnection
+
+from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score
+from nimble_worker.agent.model_host import ModelHost
+from nimble_worker.core.changes import Changes
+from nimble_worker.core.errors import (
+    FingerprintMismatchError,
+    InvalidJobError,
+    NimbleError,
+    ScoringError,
+    UnavailableError,
+)
+from nimble_worker.core.job import Question
+from nimble_worker.core.logs import log
+from nimble_worker.core.timing import Timing
+from nimble_worker.paddler import incoming
+from nimble_worker.paddler.dialect import Dialect, ProtocolError
+from nimble_worker.paddler.prompts import exchange_in, is_queue_probe, pin_in
+from nimble_worker.paddler.reply import Reply
+
+
+class Connection:
+    def __init__(
+        self,
+        socket: ClientConnection,
+        dialect: Dialect,
+        host: ModelHost,
+        name: str | None,
+        timing: Timing,
+        questions: Sequence[Question] | None,
+    ) -> None:
+        self._socket = socket
+        self._dialect = dialect
+        self._host = host
+        self._timing = timing
+        self._questions = questions
+        self._clock = asyncio.get_running_loop().time
+        self._state = AgentState(dialect, host.state, name, timing, self._clock())
+        self._events = Changes()
+        self._work: dict[OpenJob, asyncio.Task[None]] = {}
+        self._registered_at, self._heard_at = math.inf, -math.inf
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        """How many are offered, and how many are taken."""
+        return self._state.status().slots_total, len(self._work)
+
+    @property
+    def answered_for(self) -> float:
+        """From the registration's confirmation to the last pong."""
+        return max(0.0, self._heard_at - self._registered_at)
+
+    async def run(self) -> None:
+        """Return after a drain; raise `ConnectionClosed` or `ProtocolError` on any other end."""
+        tasks = [asyncio.create_task(loop()) for loop in (self._write, self._read, self._follow, self._ping)]
+        try:
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not self._state.has_left:
+                ended.pop().result()
+        finally:
+            if self._work:
+                # The balancer has already told their clients, with a 502.
+                log.warning("jobs lost with the connection", count=len(self._work))
+            for job in self._work:
+                self._released(job, UnavailableError.code)
+            tasks += self._work.values()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def drain(self, give_up_at: float, quiet: float) -> None:
+        self._state.drain(give_up_at, quiet)
+        self._events.announce()
+
+    async def _write(self) -> None:
+        while not self._state.has_left:
+            frames = self._state.frames(self._clock())
+            self._obey_commands()
+            for frame in frames:
+                await self._socket.send(frame)
+            # Sending may have yielded, and missed an event: only an empty round may sleep.
+            if not frames:
+                await self._events.wait(until=self._state.next_timer)
+
+    async def _read(self) -> None:
+        while True:
+            frame = await self._socket.recv()
+            message = incoming.read_frame(frame, self._dialect)
+            if message is None:
+                log.warning("ignored a frame that this agent does not know", length=len(frame))
+                continue
+            self._state.receive(message, self._clock())
+            self._obey_commands()
+            self._events.announce()
+            self._note(message)
+
+    def _note(self, message: incoming.Incoming) -> None:
+        match message:
+            case incoming.Request(request_id, incoming.UnreadableRequest()):
+                self._ended(request_id, InvalidJobError.code, 0.0)
+            case incoming.UnreadableState(reason):
+                log.error("ignored the desired state", reason=reason)
+            case incoming.SetState(state):
+                self._registered_at = min(self._registered_at, self._clock())
+                if refusal := self._host.state.refusal:
+                    log.error("refused the desired state", model=refusal.model_path, reason=refusal.reason)
+                elif state.multimodal_projection != "None":
+                    log.warning("multimodal_projection has no effect: a model that reads images has its own")
+                self._host.changes.announce()
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(self._timing.ping_interval)
+            try:
+                async with asyncio.timeout(self._timing.silence):
+                    await (await self._socket.ping())
+            except TimeoutError:
+                raise ProtocolError(f"no answer to a ping in {self._timing.silence:g} seconds") from None
+            self._heard_at = self._clock()
+
+    async def _follow(self) -> None:
+        """Turn a change in the model into a status."""
+        while True:
+            await self._host.changes.wait()
+            self._events.announce()
+
+    def _obey_commands(self) -> None:
+        for command in self._state.commands():
+            match command:
+                case Score(job):
+                    self._work[job] = asyncio.create_task(self._answer(job))
+                case Release(job, outcome):
+                    self._work.pop(job).cancel()
+                    self._released(job, outcome)
+
+    def _released(self, job: OpenJob, outcome: str) -> None:
+        if not is_queue_probe(job.prompt):
+            self._ended(job.request_id, outcome, self._clock() - job.arrived_at)
+
+    def _ended(self, request_id: str, outcome: str, seconds: float) -> None:
+        log.info("job ended", request_id=_loggable(request_id), outcome=outcome, seconds=round(seconds, 4))
+        self._host.observer.job_ended(outcome, seconds)
+
+    async def _answer(self, open_job: OpenJob) -> None:
+        prompt = open_job.prompt
+        try:
+            with self._host.job_open():
+                exchange, pin = await asyncio.to_thread(
+                    lambda: (exchange_in(prompt, self._questions), pin_in(prompt))
+                )
+                result = await self._host.score(exchange.job, pin)
+            reply = Reply(await asyncio.to_thread(exchange.reply, result), result.usage.input_tokens)
+        except NimbleError as error:
+            reply = Reply.of_error(error)
+        except Exception as error:
+            # Where it happened, but not its message, which may quote the job.
+            kind, where = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+            log.error(
+                "unexpected failure", request_id=_loggable(open_job.request_id), kind=kind, traceback=where
+            )
+            reply = Reply.of_error(ScoringError(f"the worker failed unexpectedly ({kind})"))
+        if reply.outcome == FingerprintMismatchError.code:
+            self._state.decline(open_job, reply, self._clock())
+        else:
+            self._state.finish(open_job, reply)
+        self._events.announce()
+
+
+def _loggable(request_id: str) -> str:
+    """A websocket client chooses its own ids, so all but plain, short ones are logged hashed."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", request_id):
+        return request_id
+    return "sha256:" + hashlib.sha256(request_id.encode()).hexdigest()[:16]

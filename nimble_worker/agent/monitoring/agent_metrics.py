@@ -1,0 +1,97 @@
+"""What an agent's /metrics shows. No label holds anything that a client wrote."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+
+from prometheus_client import Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from nimble_worker.agent.monitoring.answer_metrics import AnswerMetrics, QuestionSets
+from nimble_worker.agent.monitoring.busy_time import BusyTime
+from nimble_worker.core.job import Job
+from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import Trace, trace_of
+from nimble_worker.server.metrics import SECONDS, JobCounts, new_registry
+from nimble_worker.worker.observer import Event, Health, Observer
+
+_OUTCOMES = (
+    "invalid_json", "invalid_job", "prompt_too_long", "fingerprint_mismatch", "deadline_exceeded",
+    "unavailable", "scoring_failed", "device_unavailable", "superseded",
+)  # fmt: skip
+
+
+class AgentMetrics(Observer):
+    def __init__(self, sets: QuestionSets) -> None:
+        self._registry = registry = new_registry()
+        counter = partial(Counter, registry=registry)
+        seconds = partial(Histogram, buckets=(0.001, 0.0025, *SECONDS), registry=registry)
+        self._jobs = JobCounts(_OUTCOMES, registry)
+        self._queue = seconds("nimble_job_queue_seconds", "A job's wait in this worker for a lane.")
+        self._tokenize = seconds("nimble_job_tokenize_seconds", "Tokenizing a job, and decoding its images.")
+        self._run = seconds("nimble_job_run_seconds", "A job's time on the device.")
+        self._computed = counter("nimble_tokens_computed", "Tokens computed for answered jobs.")
+        self._saved = counter("nimble_tokens_saved", "Tokens that shared prefixes spared those jobs.")
+        canaries = counter("nimble_canary_runs", "Runs of the known-answer job.", ["outcome"])
+        loads = counter("nimble_model_loads", "Attempts to load a model.", ["outcome"])
+        self._events: dict[Event, Counter] = {
+            "reconnected": counter("nimble_reconnects", "Connections to the balancer after the first."),
+            "run_hung": counter("nimble_hung_runs", "Runs that outlasted their deadline."),
+            "canary_passed": canaries.labels("ok"),
+            "canary_failed": canaries.labels("failed"),
+            "load_succeeded": loads.labels("ok"),
+            "load_failed": loads.labels("failed"),
+        }
+        self._answers = AnswerMetrics(sets, registry)
+        self._busy = BusyTime()
+        self._vitals = Health()
+        registry.register(self)
+
+    def job_submitted(self, job: Job, ticket: Future[Result], lanes: int) -> None:
+        trace = trace_of(ticket)
+        self._busy.open(trace, lanes)
+        ticket.add_done_callback(partial(self._scored, job, trace))
+
+    def job_ended(self, outcome: str, seconds: float) -> None:
+        self._jobs.count(outcome, seconds)
+
+    def happened(self, event: Event) -> None:
+        self._events[event].inc()
+
+    def exposition(self, vitals: Health) -> bytes:
+        self._vitals = vitals
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        vitals, gauge = self._vitals, GaugeMetricFamily
+        yield CounterMetricFamily(
+            "nimble_device_busy_seconds",
+            "Time spent running jobs, over the number of lanes: its rate is the share of the device in use.",
+            self._busy.seconds(time.monotonic()),
+        )
+        yield gauge("nimble_slots_offered", "Slots offered to the balancer.", vitals.slots_offered)
+        yield gauge("nimble_slots_busy", "Jobs that are open here.", vitals.slots_busy)
+        yield gauge("nimble_balancer_connected", "1 while connected.", int(vitals.connected))
+        yield gauge("nimble_healthy", "1 while /health passes.", int(vitals.fault is None))
+        yield gauge("nimble_ready", "1 while /ready passes.", int(vitals.is_ready))
+        model = gauge(
+            "nimble_model_info", "The loaded model.", labels=["model", "fingerprint", "precision", "device"]
+        )
+        if vitals.model and (own := vitals.fingerprint):
+            model.add_metric([vitals.model, own.id, own.precision, own.device], 1)
+        yield model
+
+    def _scored(self, job: Job, trace: Trace, ticket: Future[Result]) -> None:
+        """On the scorer's thread."""
+        self._busy.close(trace, time.monotonic())
+        if ticket.cancelled() or ticket.exception():
+            return
+        self._answers.count(job, ticket.result())
+        self._computed.inc(trace.tokens)
+        self._saved.inc(trace.tokens_saved)
+        tokenizing, started, ended = trace.tokenize_seconds, trace.run_started_at, trace.run_ended_at
+        if tokenizing is not None and started is not None and ended is not None:
+            self._tokenize.observe(tokenizing)
+            self._queue.observe(max(0.0, started - trace.submitted_at - tokenizing))
+            self._run.observe(ended - started)

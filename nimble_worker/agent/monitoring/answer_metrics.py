@@ -1,0 +1,80 @@
+"""What a worker decides, so that drift shows. Only the operator's own question sets become labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from nimble_worker.core.answers import confidence_of
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.job import Job, Question
+from nimble_worker.core.question_sets import load_questions
+from nimble_worker.core.result import Answer, NoulAnswer, Result
+
+QuestionSets = Mapping[str, Sequence[Question]]
+
+_MOST_SERIES = 2000
+_CONFIDENCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+def watched_sets(names_or_paths: Sequence[str]) -> QuestionSets:
+    """By label: a built-in set's name, or a file's without its ending."""
+    sets: dict[str, Sequence[Question]] = {}
+    for given in names_or_paths:
+        label, questions = Path(given).stem, load_questions(given)
+        if sets.setdefault(label, questions) != questions:
+            raise SettingsError(f"watch_questions: two different sets are called {label}; rename one file")
+    series = sum(len(question.options) for questions in sets.values() for question in questions)
+    if series > _MOST_SERIES:
+        raise SettingsError(
+            f"watch_questions: the sets have {series} options, each a series; the limit is {_MOST_SERIES}"
+        )
+    return sets
+
+
+class AnswerMetrics:
+    def __init__(self, sets: QuestionSets, registry: CollectorRegistry) -> None:
+        self._sets = {label: _as_asked(questions) for label, questions in sets.items()}
+        self._confidence = Histogram(
+            "nimble_answer_confidence",
+            "Each answer's confidence; for yes or no, |2p - 1|.",
+            ["type"],
+            buckets=_CONFIDENCES,
+            registry=registry,
+        )
+        self._for_review = Counter(
+            "nimble_answers_for_review", "Answers under their question's threshold.", registry=registry
+        )
+        self._answers = Counter(
+            "nimble_answers",
+            "Answers to the watched question sets, by their likeliest option.",
+            ["question_set", "question", "answer"],
+            registry=registry,
+        )
+        for kind in ("noul", "choice", "score"):
+            self._confidence.labels(kind)
+        for label, questions in sets.items():
+            for question in questions:
+                for option in question.options:
+                    self._answers.labels(label, question.id, option.key)
+
+    def count(self, job: Job, result: Result) -> None:
+        asked = _as_asked(job.questions) if self._sets else None
+        labels = [label for label, questions in self._sets.items() if questions == asked]
+        for question_id, answer in result.answers.items():
+            self._confidence.labels(answer.type).observe(confidence_of(answer))
+            self._for_review.inc(bool(answer.review))
+            for label in labels:
+                self._answers.labels(label, question_id, _likeliest(answer)).inc()
+
+
+def _as_asked(questions: Sequence[Question]) -> dict[str, Question]:
+    """Another wording would answer otherwise, and pass for drift. A threshold changes no answer."""
+    return {question.id: replace(question, threshold=None) for question in questions}
+
+
+def _likeliest(answer: Answer) -> str:
+    if isinstance(answer, NoulAnswer):
+        return "true" if answer.noul > 0.5 else "false"
+    return max(answer.probabilities, key=answer.probabilities.__getitem__)

@@ -1,5 +1,0 @@
-"""An agent's own listener: /metrics, /health and /ready."""
-
-from nimble_worker.api.monitoring.monitor import Monitor
-
-__all__ = ["Monitor"]

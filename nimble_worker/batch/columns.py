@@ -1,0 +1,72 @@
+"""Names a table's columns, and finds a column by what a person calls it."""
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+
+from nimble_worker.batch.rows import as_text
+from nimble_worker.core.errors import SettingsError
+
+TEXT_COLUMN = "text"
+_MOST_LISTED = 40
+_LONGEST_SHOWN = 48
+
+
+def folded(name: str) -> str:
+    """Alike for names that differ only in case, spacing, or the sign between words."""
+    plain = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "").replace("\u200b", "")
+    return " ".join(plain.replace("_", " ").replace("-", " ").split()) or plain
+
+
+def column_names(header: Sequence[object]) -> list[str]:
+    """Each differs from the others: a blank is `column_3`, and two `text` are `text_1` and `text_2`."""
+    given = [as_text(cell).replace("\ufeff", "").strip() for cell in header]
+    totals, seen, taken = Counter(given), Counter[str](), set(given)
+    names = []
+    for place, name in enumerate(given, start=1):
+        seen[name] += 1
+        if not name or totals[name] > 1:
+            name = unused(f"{name}_{seen[name]}" if name else f"column_{place}", taken)
+            taken.add(name)
+        names.append(name)
+    return names
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def find_column(columns: Sequence[str], name: str) -> str | None:
+    """Raises SettingsError if several fit equally well."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if folded(column) == folded(name)]
+    if not alike:
+        repeats = {folded(f"{name}_1"), folded(f"{name}_2")}
+        alike = [column for column in columns if folded(column) in repeats]
+        if len(alike) < 2:
+            return None
+    if len(alike) > 1:
+        raise SettingsError(f"{quoted(name)} could be any of {listed(alike)}; name one of them exactly")
+    return alike[0]
+
+
+def missing_column(columns: Sequence[str], name: str) -> str:
+    close = get_close_matches(name, columns[:1000], n=1)
+    hint = f" (did you mean {quoted(close[0])}?)" if close else ""
+    return f"has no column {quoted(name)}{hint}; its columns are {listed(columns)}"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(map(quoted, names[:_MOST_LISTED])) + more
+
+
+def quoted(name: str) -> str:
+    """A name from a file, clipped and escaped, so that a message is safe to print."""
+    clipped = name if len(name) <= _LONGEST_SHOWN else name[:_LONGEST_SHOWN] + "..."
+    return json.dumps(clipped, ensure_ascii=not clipped.isprintable())

@@ -1,0 +1,68 @@
+"""Chooses how a run's rows are written."""
+
+from pathlib import Path
+from typing import IO
+
+from nimble_worker.batch.columns import quoted
+from nimble_worker.batch.extras import require_extra
+from nimble_worker.batch.row_jobs import RowJobs
+from nimble_worker.batch.row_results import RowResult, flat_columns, output_names
+from nimble_worker.batch.table import Table
+from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines, LineFormat
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
+
+OUTPUT_FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet")
+
+
+def format_name(given: str | None, path: Path | None) -> str:
+    """`path` is None for a stream."""
+    name = given or (path.suffix.lower().removeprefix(".").replace("ndjson", "jsonl") if path else "jsonl")
+    if name not in OUTPUT_FORMATS:
+        known = ", ".join(OUTPUT_FORMATS)
+        if given:
+            raise SettingsError(f"--output-format: expected one of {known}")
+        raise SettingsError(f"--output: end its name in one of {known}, or give --output-format")
+    if name in ("xlsx", "parquet"):
+        if path is None:
+            raise SettingsError(f"{name} is written only to a file; name one with --output")
+        require_extra("excel" if name == "xlsx" else "parquet")
+    return name
+
+
+class OutputFormat:
+    """`lines` writes the output itself, or the journal that `build` makes it from."""
+
+    def __init__(self, name: str, jobs: RowJobs, *, to_file: bool) -> None:
+        self.name, self._table = name, jobs.table
+        self.is_built_at_the_end = name in ("xlsx", "parquet")
+        self._added = flat_columns(jobs.questions)
+        if jobs.logits and name != "jsonl":
+            raise SettingsError("--logits needs JSON Lines as the output")
+        columns = jobs.table.columns
+        self.lines: LineFormat
+        if self.is_built_at_the_end:
+            self.lines = Journal(output_names(columns, self._added))
+        elif name == "jsonl":
+            self.lines = JsonLines(output_names(columns, RowResult.model_fields))
+        else:
+            marked = to_file and _is_from_a_spreadsheet(jobs.table)
+            self.lines = Delimited(columns, jobs.questions, "," if name == "csv" else "\t", marked=marked)
+        if name == "xlsx":
+            from nimble_worker.batch.writers.excel import check_fits
+
+            check_fits(jobs.table, len(self._added))
+        for column, renamed in self.lines.names.items():
+            if renamed != column:
+                log.warning(f"the input's column {quoted(column)} is written as {quoted(renamed)}")
+
+    def build(self, file: IO[bytes], journal: IO[bytes]) -> None:
+        if self.name == "xlsx":
+            from nimble_worker.batch.writers.excel import write
+        else:
+            from nimble_worker.batch.writers.parquet import write
+        write(file, self._table, self.lines.names, self._added, map(Journal.read_record, journal))
+
+
+def _is_from_a_spreadsheet(table: Table) -> bool:
+    return table.format == "xlsx" or (table.format != "parquet" and table.file.encoding != "utf-8")

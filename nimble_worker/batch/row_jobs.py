@@ -1,0 +1,92 @@
+"""Makes a job of a row."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from nimble_worker.batch.columns import TEXT_COLUMN
+from nimble_worker.batch.rows import NoValue, Row, as_json, as_text, at_path, is_blank
+from nimble_worker.batch.table import Table
+from nimble_worker.core.errors import InvalidJobError, NimbleError
+from nimble_worker.core.images import Image, ImageFile, local_images
+from nimble_worker.core.job import Content, Job, Question
+from nimble_worker.core.strict_json import plain_json
+from nimble_worker.core.text_files import user_path
+
+
+class RowJobs:
+    """One text column is the state. Several make it an object, under the names as they were asked for.
+
+    With no text column named, it is `text`. An image's path is relative to the table's file.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        questions: Sequence[Question],
+        text_columns: Sequence[str] = (),
+        image_columns: Sequence[str] = (),
+        *,
+        logits: bool = False,
+    ) -> None:
+        self.table, self.questions, self.logits = table, tuple(questions), logits
+        if not text_columns and (not image_columns or table.find(TEXT_COLUMN)):
+            text_columns = [TEXT_COLUMN]
+        self._paths = {name: table.field(name, "--text-column") for name in text_columns}
+        self.text_columns = {name: ".".join(path) for name, path in self._paths.items()}
+        self.image_columns = [table.column(name, "--image-column") for name in image_columns]
+        self._folder = table.file.path.parent if table.file.path else Path()
+
+    def __iter__(self) -> Iterator[tuple[Row, Job | NimbleError]]:
+        """What `BulkScorer.score` takes."""
+        return ((row, self.job(row)) for row in self.table.rows())
+
+    def job(self, row: Row) -> Job | NimbleError:
+        """The row's job, or why it has none."""
+        try:
+            if row.fault:
+                raise InvalidJobError(("row",), row.fault)
+            images = self._images(row)
+            state = self._state(row)
+            if not state and not images:
+                empty = next(iter([*self.text_columns.values(), *self.image_columns]))
+                raise InvalidJobError((empty,), "is blank, so there is nothing to classify")
+            return Job(state, self.questions, logits=self.logits, images=images)
+        except NimbleError as error:
+            return error
+
+    def _state(self, row: Row) -> Content:
+        parts = {
+            name: _content(cell, column)
+            for name, column in self.text_columns.items()
+            if not is_blank(cell := at_path(row.cells, self._paths[name]))
+        }
+        return parts if parts and len(self.text_columns) > 1 else next(iter(parts.values()), "")
+
+    def _images(self, row: Row) -> tuple[Image, ...]:
+        if not self.image_columns:
+            return ()
+        cells = [row.cells.get(column) for column in self.image_columns]
+        paths = [path for cell in cells for path in (cell if isinstance(cell, list) else [cell])]
+        return local_images([self._image_file(path) for path in paths if not is_blank(path)])
+
+    def _image_file(self, cell: object) -> ImageFile:
+        if isinstance(cell, bytes):
+            return cell
+        name = as_text(cell).strip()
+        # A URL goes on as it is, to be refused as one.
+        return name if "://" in name or name.startswith("data:") else self._folder / user_path(name)
+
+
+def _content(cell: object, column: str) -> Any:
+    """The same text however the file was saved: a number as its digits, with plain line ends."""
+    if isinstance(cell, NoValue):
+        raise InvalidJobError((column,), "holds an error, or a formula that was never calculated")
+    if isinstance(cell, bytes):
+        try:
+            cell = cell.decode()
+        except UnicodeDecodeError:
+            raise InvalidJobError((column,), "holds bytes that are not UTF-8 text") from None
+    if isinstance(cell, dict | list):
+        return plain_json(as_json(cell), (column,))
+    return plain_json(as_text(cell).replace("\r\n", "\n").replace("\r", "\n").strip(), (column,))

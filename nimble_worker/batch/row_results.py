@@ -1,0 +1,114 @@
+"""What a row gains: its answers or its error, whole or as flat columns, and their running count."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from nimble_worker.batch.columns import unused
+from nimble_worker.core.answers import confidence_of
+from nimble_worker.core.errors import InvalidJobError, NimbleError
+from nimble_worker.core.job import Question
+from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, Result
+
+Flat = dict[str, Any]
+
+
+class RowError(BaseModel):
+    row: int
+    code: str
+    message: str
+
+
+class RowResult(BaseModel):
+    """Has `answers` or `error`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    answers: dict[str, Answer] = Field(default={}, exclude_if=lambda answers: not answers)
+    warnings: tuple[str, ...] = Field(default=(), exclude_if=lambda warnings: not warnings)
+    error: RowError | None = Field(default=None, exclude_if=lambda error: error is None)
+
+    @classmethod
+    def of(cls, row: int, outcome: Result | NimbleError) -> "RowResult":
+        if isinstance(outcome, Result):
+            return cls(answers=outcome.answers, warnings=outcome.warnings)
+        is_of_the_row = isinstance(outcome, InvalidJobError) and outcome.location == ("row",)
+        message = str(outcome).removeprefix("row: ") if is_of_the_row else str(outcome)
+        return cls(error=RowError(row=row, code=outcome.code, message=message))
+
+    def flat(self) -> Flat:
+        """Those of `flat_columns` that have a value."""
+        if self.error:
+            return {"error": f"row {self.error.row}: {self.error.message}"}
+        cells: Flat = {"warnings": "; ".join(self.warnings)} if self.warnings else {}
+        for name, answer in self.answers.items():
+            cells[f"{name}_answer"], cells[f"{name}_probability"] = _likeliest(answer)
+            cells[f"{name}_confidence"] = confidence_of(answer)
+            if answer.type == "score":
+                cells[f"{name}_score"] = answer.score
+            if answer.review is not None:
+                cells[f"{name}_review"] = answer.review
+        return cells
+
+
+def flat_columns(questions: Sequence[Question]) -> dict[str, type]:
+    """With their types. Each has a suffix, as an export often has a label under the question's own name."""
+    columns: dict[str, type] = {}
+    for question in questions:
+        columns[f"{question.id}_answer"] = int if question.kind == "score" else str
+        if question.kind == "score":
+            columns[f"{question.id}_score"] = float
+        columns[f"{question.id}_probability"] = columns[f"{question.id}_confidence"] = float
+        if question.threshold is not None:
+            columns[f"{question.id}_review"] = bool
+    return columns | {"warnings": str, "error": str}
+
+
+def output_names(columns: Sequence[str], added: Collection[str]) -> dict[str, str]:
+    """Each input column's name in the output. One that an added column would hide gains `input_`."""
+    reserved, taken = {name.casefold() for name in added}, {*columns, *added}
+    names = {}
+    for column in columns:
+        names[column] = unused(f"input_{column}", taken) if column.casefold() in reserved else column
+        taken.add(names[column])
+    return names
+
+
+@dataclass
+class Summary:
+    """`answers` counts, for each question's id, the text of its `_answer` column."""
+
+    questions: Sequence[Question]
+    rows: int = 0
+    errors: int = 0
+    warned: int = 0
+    first_errors: list[str] = field(default_factory=list)
+    answers: dict[str, Counter[str]] = field(init=False)
+    to_review: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.answers = {question.id: Counter() for question in self.questions}
+
+    def add(self, flat: Flat) -> None:
+        self.rows += 1
+        if error := flat.get("error"):
+            self.errors += 1
+            self.first_errors = [*self.first_errors, error][:3]
+            return
+        self.warned += bool(flat.get("warnings"))
+        for name, counts in self.answers.items():
+            counts[str(flat[f"{name}_answer"])] += 1
+            self.to_review[name] += flat.get(f"{name}_review") is True
+
+
+def _likeliest(answer: Answer) -> tuple[str | int, float]:
+    """The answer and its probability; for yes or no, always the probability of yes."""
+    if isinstance(answer, NoulAnswer):
+        return "yes" if answer.noul > 0.5 else "no", answer.noul
+    if isinstance(answer, ChoiceAnswer):
+        return answer.choice, answer.probabilities[answer.choice]
+    level = max(answer.probabilities, key=answer.probabilities.__getitem__)
+    return int(level), answer.probabilities[level]

@@ -1,0 +1,52 @@
+"""A batch run: opens its output, and fills it with the rows that it lacks."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
+from pathlib import Path
+
+from nimble_worker.batch.formats import OutputFormat, format_name
+from nimble_worker.batch.output import FileOutput, OnExisting, Output, StreamOutput
+from nimble_worker.batch.row_jobs import RowJobs
+from nimble_worker.batch.scoring import BulkScorer
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.text_files import user_path
+
+_STANDARD_OUTPUT = (None, "-", "/dev/stdout")
+
+
+@contextmanager
+def open_output(
+    jobs: RowJobs, target: str | Path | None, format: str | None = None, on_existing: OnExisting = None
+) -> Iterator[Output]:
+    """`target` is a file, a pipe or a device, or None for standard output."""
+    path = None if target is None or target in _STANDARD_OUTPUT else user_path(target)
+    if path and path.is_dir():
+        raise SettingsError(f"--output: {path} is a folder; name a file in it")
+    file = path if path and (path.is_file() or not path.exists()) else None
+    if file is None and on_existing == "resume":
+        raise SettingsError("--resume needs an --output that is a file")
+    chosen = OutputFormat(format_name(format, file), jobs, to_file=file is not None)
+    with ExitStack() as stack:
+        if file:
+            # Two names for one file must come to one lock.
+            real = Path(os.path.realpath(file)) if file.is_symlink() else file
+            yield FileOutput(jobs, chosen, real, on_existing, stack)
+        else:
+            yield StreamOutput(
+                jobs, chosen, stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
+            )
+
+
+def fill(output: Output, scorer: BulkScorer, on_row: Callable[[], None] = lambda: None) -> None:
+    """Refuses a scorer with another fingerprint than that of the rows already there."""
+    output.begin(scorer.name, scorer.fingerprint)
+    if output.was_finished:
+        return
+    rows = islice(output.jobs.table.rows(), output.summary.rows, None)
+    with closing(scorer.score((row, output.jobs.job(row)) for row in rows)) as outcomes:
+        for row, outcome in outcomes:
+            output.write(row, outcome)
+            on_row()

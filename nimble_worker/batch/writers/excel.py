@@ -1,0 +1,145 @@
+"""An Excel workbook of the input's columns and the flat ones. Text stays text, and none is cut."""
+
+import datetime
+import decimal
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import IO, Any
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.styles import Font
+from openpyxl.writer.excel import ExcelWriter
+
+from nimble_worker.batch.columns import quoted, unused
+from nimble_worker.batch.row_results import Flat
+from nimble_worker.batch.rows import as_text
+from nimble_worker.batch.table import Table
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
+
+_MOST_ROWS, _MOST_COLUMNS, _LONGEST_CELL = 1_048_576, 16_384, 32_767
+_MOST_DIGITS = 15
+# What XML cannot hold or would turn into a line feed, and text that looks like the escape for it.
+_ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_ESCAPE_LENGTH = len("_x0000_")
+
+
+def check_fits(table: Table, added: int) -> None:
+    """Before any row is scored."""
+    instead = "write CSV, JSON Lines or Parquet"
+    if table.total >= _MOST_ROWS:
+        raise SettingsError(
+            f"a sheet holds {_MOST_ROWS - 1} rows, and the input has {table.total}; {instead}"
+        )
+    if (columns := sum(_widths(table).values()) + added) > _MOST_COLUMNS:
+        raise SettingsError(f"a sheet holds {_MOST_COLUMNS} columns, and this needs {columns}; {instead}")
+
+
+def write(
+    file: IO[bytes], table: Table, names: Mapping[str, str], added: Mapping[str, type], flats: Iterator[Flat]
+) -> None:
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("answers")
+    sheet.freeze_panes = "A2"
+    # What openpyxl leaves open after a failure prints a traceback when it is collected.
+    try:
+        _fill(sheet, table, names, added, flats)
+        with ZipFile(file, "w", ZIP_DEFLATED) as archive:
+            ExcelWriter(book, archive).save()
+    finally:
+        with suppress(Exception):
+            sheet.close()
+
+
+def _fill(
+    sheet: Any, table: Table, names: Mapping[str, str], added: Mapping[str, type], flats: Iterator[Flat]
+) -> None:
+    widths = _widths(table)
+    headings = []
+    for column, name in names.items():
+        more = [unused(f"{name} (part {part})", names.values()) for part in range(2, widths[column] + 1)]
+        headings += [name, *more]
+        if more:
+            log.warning("text too long for a cell goes on in the next columns", column=quoted(name))
+    sheet.append([_text_cell(sheet, heading, Font(bold=True)) for heading in [*headings, *added]])
+    for row, flat in zip(table.rows(), flats, strict=True):
+        values = []
+        for column, width in widths.items():
+            pieces = _pieces(row.cells.get(column))
+            values += [*pieces, *[None] * (width - len(pieces))]
+        values += map(flat.get, added)
+        sheet.append([_cell(sheet, value) for value in values])
+
+
+def _widths(table: Table) -> dict[str, int]:
+    """How many cells each column's longest text takes."""
+    widths = dict.fromkeys(table.columns, 1)
+    for row in table.rows():
+        for column, cell in row.cells.items():
+            widths[column] = max(widths[column], len(_pieces(cell)))
+    return widths
+
+
+def _pieces(cell: object) -> list[Any]:
+    if _is_native(cell):
+        return [cell]
+    text = as_text(cell).encode(errors="backslashreplace").decode()
+    if len(text) * _ESCAPE_LENGTH <= _LONGEST_CELL:
+        return [text or None]
+    pieces = []
+    while text:
+        size = _LONGEST_CELL
+        while (excess := _stored_length(text[:size]) - _LONGEST_CELL) > 0:
+            size -= math.ceil(excess / _ESCAPE_LENGTH)
+        pieces.append(text[:size])
+        text = text[size:]
+    return pieces
+
+
+def _is_native(cell: object) -> bool:
+    """Whether Excel holds the value as it is. What it would round or shift is written as text."""
+    match cell:
+        case int():
+            return len(str(abs(cell))) <= _MOST_DIGITS
+        case float():
+            return math.isfinite(cell)
+        case decimal.Decimal():
+            return bool(cell.is_finite() and len(cell.as_tuple().digits) <= _MOST_DIGITS)
+        case datetime.date() | datetime.time():
+            return bool(
+                getattr(cell, "tzinfo", None) is None
+                and getattr(cell, "year", 1901) > 1900
+                and getattr(cell, "microsecond", 0) % 1000 == 0
+            )
+    return cell is None or isinstance(cell, datetime.timedelta)
+
+
+def _escaped(text: str) -> str:
+    return _ESCAPED.sub(lambda sign: f"_x{ord(sign[0]):04X}_", text)
+
+
+def _stored_length(text: str) -> int:
+    """Excel counts UTF-16 units, and openpyxl cuts what is too long once escaped."""
+    return len(_escaped(text).encode("utf-16-le")) // 2
+
+
+def _cell(sheet: Any, value: object) -> object:
+    return _text_cell(sheet, value) if isinstance(value, str) else value
+
+
+def _text_cell(sheet: Any, text: str, font: Font | None = None) -> object:
+    text = text.encode(errors="backslashreplace").decode()
+    if _stored_length(text) > _LONGEST_CELL:
+        raise SettingsError(f"{quoted(text)} is too long for a cell; write CSV, JSON Lines or Parquet")
+    cell = WriteOnlyCell(sheet, _escaped(text))
+    cell.data_type = "s"
+    if text.startswith(("=", "+", "-", "@")):
+        # So that it stays text even when someone edits the cell.
+        cell.quotePrefix = True
+    if font:
+        cell.font = font
+    return cell

@@ -1,0 +1,115 @@
+"""The formats that grow a row at a time.
+
+A record is an opening, which follows from the input's row alone, and an ending, which holds its
+verdict. So an output can be checked against its input, and is its own account of what is done.
+"""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, Protocol
+
+from nimble_worker.batch.row_results import Flat, RowResult, flat_columns, output_names
+from nimble_worker.batch.rows import Row, as_json, as_text
+from nimble_worker.core.job import Question
+
+# JSON lets these pass, but some line readers split on them, and some terminals obey them.
+_UNSAFE_IN_A_LINE = re.compile("[\x7f-\x9f\u2028\u2029]")
+# Spreadsheets skip white space and NUL, and some read full-width signs as the plain ones.
+_FORMULA = re.compile(r"[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+
+
+class LineFormat(Protocol):
+    header: bytes
+    # Each input column's name in the output.
+    names: Mapping[str, str]
+
+    def opening(self, row: Row) -> bytes: ...
+
+    def ending(self, verdict: RowResult) -> bytes: ...
+
+    def read_ending(self, stream: IO[bytes]) -> Flat | None:
+        """None if the file ends first. Raises ValueError for what `ending` did not write."""
+
+
+class JsonLines:
+    header = b""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self.names = names
+
+    def opening(self, row: Row) -> bytes:
+        cells = {self.names[column]: as_json(cell) for column, cell in row.cells.items()}
+        return _json_bytes(json.dumps(cells, ensure_ascii=False, separators=(",", ":")))[:-1] + b"," * bool(
+            cells
+        )
+
+    def ending(self, verdict: RowResult) -> bytes:
+        return _json_bytes(verdict.model_dump_json())[1:] + b"\n"
+
+    def read_ending(self, stream: IO[bytes]) -> Flat | None:
+        line = stream.readline()
+        return RowResult.model_validate_json(b"{" + line).flat() if line.endswith(b"\n") else None
+
+
+class Journal(JsonLines):
+    """Only the rows' numbers: their cells are read from the input again at the end, with their types."""
+
+    def opening(self, row: Row) -> bytes:
+        return b'{"row":%d,' % row.number
+
+    @staticmethod
+    def read_record(line: bytes) -> Flat:
+        return RowResult.model_validate_json(b"{" + line.partition(b",")[2]).flat()
+
+
+class Delimited:
+    def __init__(
+        self, columns: Sequence[str], questions: Sequence[Question], delimiter: str, *, marked: bool
+    ) -> None:
+        """`marked` starts the file with a byte order mark, without which Excel misreads UTF-8."""
+        self._added, self._delimiter = flat_columns(questions), delimiter
+        self._labels = {as_inert(option.key): option.key for asked in questions for option in asked.options}
+        self.names: Mapping[str, str] = output_names(columns, self._added)
+        self.header = "\ufeff".encode() * marked + self._line([*self.names.values(), *self._added])
+
+    def opening(self, row: Row) -> bytes:
+        return self._line([*map(row.cells.get, self.names), None]).removesuffix(b"\r\n")
+
+    def ending(self, verdict: RowResult) -> bytes:
+        return self._line(map(verdict.flat().get, self._added))
+
+    def read_ending(self, stream: IO[bytes]) -> Flat | None:
+        ending = b""
+        while not ending.endswith(b"\n") or ending.count(b'"') % 2:
+            if not (line := stream.readline()):
+                return None
+            ending += line
+        try:
+            (cells,) = csv.reader(io.StringIO(ending.decode(), newline=""), delimiter=self._delimiter)
+        except csv.Error as error:
+            raise ValueError(error) from error
+        return {
+            name: cell == "true" if kind is bool else self._labels.get(cell, cell)
+            for (name, kind), cell in zip(self._added.items(), cells, strict=True)
+        }
+
+    def _line(self, cells: Iterable[object]) -> bytes:
+        line = io.StringIO()
+        csv.writer(line, delimiter=self._delimiter).writerow(as_inert(as_text(cell)) for cell in cells)
+        return line.getvalue().encode(errors="backslashreplace")
+
+
+def as_inert(text: str) -> str:
+    """With an apostrophe in front, if a spreadsheet would run it. A number stays a number."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _json_bytes(text: str) -> bytes:
+    # A lone surrogate's replacement is also its escape in JSON.
+    return _UNSAFE_IN_A_LINE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", text).encode(
+        errors="backslashreplace"
+    )

@@ -1,0 +1,159 @@
+"""A chat request as a job, and the job's result as the assistant's reply.
+
+With a schema, the whole conversation is read, and the reply is an object valid under it.
+Without one, the last user message is a job or a text for the default questions, and the reply
+is the result. Chat clients add greetings and system prompts of their own, which would move
+those answers; so other messages are not read, and the result's warnings say so.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from nimble_worker.chat.schemas import SchemaQuestions
+from nimble_worker.core.errors import InvalidJobError, Location
+from nimble_worker.core.image_fields import decoded, listed_images
+from nimble_worker.core.images import Image, within_limits
+from nimble_worker.core.job import Job, Question, check_size, parse_job
+from nimble_worker.core.result import Result
+from nimble_worker.core.strict_json import parse_json
+
+_NOT_READ = "is neither text nor an image, which are all that the models here read"
+
+
+@dataclass(frozen=True)
+class ChatJob:
+    job: Job
+    form: SchemaQuestions | None = None
+    warnings: tuple[str, ...] = ()
+
+    def with_warnings(self, result: Result) -> Result:
+        return result.model_copy(update={"warnings": (*result.warnings, *self.warnings)})
+
+    def reply(self, result: Result) -> str:
+        """The assistant's message, as JSON text."""
+        if self.form is None:
+            return self.with_warnings(result).to_json()
+        return json.dumps(self.form.filled(result), separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class _Turn:
+    role: str
+    text: str
+    images: tuple[Image, ...]
+
+
+def chat_job_from(
+    messages: object,
+    *,
+    form: SchemaQuestions | None = None,
+    questions: Sequence[Question] | None = None,
+    location: Location = ("messages",),
+) -> ChatJob:
+    """`messages` is a JSON list of roles and contents, as OpenAI and Paddler both write it."""
+    if not isinstance(messages, list):
+        raise InvalidJobError(location, "must be a list of messages")
+    turns = [_turn(message, (*location, index)) for index, message in enumerate(messages)]
+    images = within_limits(image for turn in turns for image in turn.images)
+    last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if last is None:
+        raise InvalidJobError(location, "has no user message to classify")
+    text, at = turns[last].text, (*location, last, "content")
+    if not text.strip() and not turns[last].images:
+        raise InvalidJobError(at, "is blank")
+    spoken = [turn for turn in turns if turn.text.strip() or turn.images]
+    if form is not None:
+        check_size(sum(len(turn.text) for turn in turns), location)
+        keys = _keys(text)
+        if "questions" in keys and keys & {"state", "images", "assets"}:
+            raise InvalidJobError(at, "is a job with questions of its own; send it without a schema")
+        state, images = _transcript(spoken)
+        return ChatJob(Job(state, form.questions, images=images), form)
+    if stray := [image for turn in turns if turn is not turns[last] for image in turn.images]:
+        raise InvalidJobError(
+            stray[0].location,
+            "is an image outside the last user message, which alone is read; move it there, or give a schema",
+        )
+    unread = f"only the last user message was read, not the other {len(spoken) - 1}"
+    job = _job(text, images, questions, at)
+    return ChatJob(job, warnings=(f"messages: {unread}",) if len(spoken) > 1 else ())
+
+
+def _job(text: str, images: tuple[Image, ...], questions: Sequence[Question] | None, at: Location) -> Job:
+    is_object = text.lstrip("\ufeff \t\r\n").startswith("{")
+    # A job with a slip in it must be refused, not scored as if it were prose.
+    if is_object and (not questions or "questions" in _keys(text)):
+        return parse_job(text, images)
+    if not questions:
+        raise InvalidJobError(
+            at,
+            f"is {'plain text' if text.strip() else 'only an image'}, and there is nothing to ask about it: "
+            "send a JSON job or a JSON schema, or start the worker with --questions",
+        )
+    check_size(len(text), at)
+    return Job(text if text.strip() else "", tuple(questions), images=images)
+
+
+def _keys(text: str) -> set[str]:
+    """The keys of the JSON object in `text`; for a broken one, those of a job's that it seems to have."""
+    if not text.lstrip("\ufeff \t\r\n").startswith("{"):
+        return set()
+    try:
+        return set(parse_json(text))
+    except InvalidJobError:
+        return {key for key in ("state", "questions") if f'"{key}"' in text or f"'{key}'" in text}
+
+
+def _transcript(turns: Sequence[_Turn]) -> tuple[str, tuple[Image, ...]]:
+    """Among several turns, a placeholder keeps each image in its own."""
+    if len(turns) == 1:
+        return turns[0].text if turns[0].text.strip() else "", turns[0].images
+    # Taken from the text, so that the text cannot spell it.
+    mark = hashlib.sha256("".join(turn.role + turn.text for turn in turns).encode()).hexdigest()[:30]
+    lines: list[str] = []
+    images: list[Image] = []
+    for turn in turns:
+        places = [f"<image:{mark}{len(images) + index:02x}>" for index in range(len(turn.images))]
+        images += [replace(image, placeholder=at) for image, at in zip(turn.images, places, strict=True)]
+        lines.append(f"{turn.role}: {''.join(places)}{turn.text}")
+    return "\n".join(lines), tuple(images)
+
+
+def _turn(message: object, at: Location) -> _Turn:
+    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+        raise InvalidJobError(at, "must be an object with a role and a content")
+    if message.get("audio"):
+        raise InvalidJobError((*at, "audio"), _NOT_READ)
+    # Ollama's clients put images beside the content.
+    parts = [*_parts(message.get("content"), (*at, "content"))]
+    parts += listed_images(message.get("images"), (*at, "images"))
+    # What an assistant said in place of content is part of the conversation too.
+    parts += [
+        json.dumps(message[key], ensure_ascii=False)
+        for key in ("refusal", "tool_calls", "function_call")
+        if message.get(key)
+    ]
+    text = "\n".join(part for part in parts if isinstance(part, str) and part)
+    return _Turn(role, text, tuple(part for part in parts if isinstance(part, Image)))
+
+
+def _parts(content: object, at: Location) -> Iterator[str | Image]:
+    if isinstance(content, list):
+        yield from (_part(part, (*at, index)) for index, part in enumerate(content))
+    elif isinstance(content, str):
+        yield content
+    elif content is not None:
+        raise InvalidJobError(at, "must be a string or a list of text and image_url parts")
+
+
+def _part(part: object, at: Location) -> str | Image:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url" | "input_image", "image_url": {"url": url} | url}:
+            return Image(decoded(url, (*at, "image_url")), at)
+        case {"type": "image_url" | "image" | "input_image"}:
+            raise InvalidJobError(at, 'must be {"type": "image_url", "image_url": {"url": "data:..."}}')
+    raise InvalidJobError(at, _NOT_READ)

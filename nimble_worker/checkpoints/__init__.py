@@ -1,0 +1,1 @@
+"""A checkpoint's files and tensors, and the adapters that are merged into it."""

@@ -1,0 +1,84 @@
+"""Hashes and small JSON files of a model."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from nimble_worker.core.errors import CorruptModelError, ModelAccessError
+from nimble_worker.core.scorer import Progress
+
+OnProgress = Callable[[Progress], None]
+Record = TypeVar("Record", bound=BaseModel)
+
+_CHUNK = 2**22
+
+_is_loading_next = ContextVar("is_loading_next", default=False)
+_HANDED_ON_SECONDS = 60
+# For each file: what identified its contents when it was hashed, the hash, and when that expires.
+_handed_on: dict[Path, tuple[tuple[int, ...], str, float]] = {}
+
+
+def ignore_progress(_: Progress) -> None:
+    pass
+
+
+@contextmanager
+def before_loading() -> Iterator[None]:
+    """A hash taken inside also serves the next reader of its file, if the file is unchanged by then.
+
+    Only that one, and only soon: a later load must find damage that left a file's times alone.
+    """
+    token = _is_loading_next.set(True)
+    try:
+        yield
+    finally:
+        _is_loading_next.reset(token)
+
+
+def sha256_of(path: Path, on_progress: OnProgress = ignore_progress) -> str:
+    status = path.stat()
+    stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if _is_loading_next.get():
+        digest = _hashed(path, status.st_size, on_progress)
+        _handed_on[path] = stamp, digest, time.monotonic() + _HANDED_ON_SECONDS
+        return digest
+    earlier, digest, expiry = _handed_on.pop(path, (None, "", 0.0))
+    if earlier == stamp and time.monotonic() < expiry:
+        return digest
+    return _hashed(path, status.st_size, on_progress)
+
+
+def _hashed(path: Path, size: int, on_progress: OnProgress) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+            on_progress(Progress("verify", path.name, file.tell(), size))
+    return digest.hexdigest()
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelAccessError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise CorruptModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise CorruptModelError(f"{path} must hold a JSON object")
+    return document
+
+
+def read_validated(shape: type[Record], path: Path) -> Record:
+    try:
+        return shape.model_validate(read_json_object(path))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise CorruptModelError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None

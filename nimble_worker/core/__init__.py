@@ -1,0 +1,1 @@
+"""Jobs, answers, calibration, errors and settings: what every other package shares."""

@@ -1,0 +1,74 @@
+"""The arithmetic from one question's logits to its typed answer."""
+
+import math
+from collections.abc import Sequence
+
+from nimble_worker.core.calibration import Calibration
+from nimble_worker.core.errors import ScoringError
+from nimble_worker.core.job import Job, Question
+from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, ScoreAnswer
+
+
+def answer_job(job: Job, logits: Sequence[Sequence[float]], calibration: Calibration) -> dict[str, Answer]:
+    """`logits` has a row per question, and in it a logit per option."""
+    for number, row in enumerate(logits, start=1):
+        if not all(map(math.isfinite, row)):
+            raise ScoringError(
+                f"the model gave a NaN or infinite logit for question {number}: "
+                "its weights are damaged, or this job overflows the precision in use"
+            )
+    rows = zip(job.questions, logits, calibration.probabilities(job.questions, logits), strict=True)
+    return {
+        question.id: _reviewed(_answer(question, row, shares, job.logits), question.threshold)
+        for question, row, shares in rows
+    }
+
+
+def confidence_of(answer: Answer) -> float:
+    """What a question's threshold is compared with."""
+    return abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
+
+
+def _reviewed(answer: Answer, threshold: float | None) -> Answer:
+    if threshold is None:
+        return answer
+    return answer.model_copy(update={"review": confidence_of(answer) < threshold})
+
+
+def _answer(question: Question, logits: Sequence[float], shares: Sequence[float], raw: bool) -> Answer:
+    keys = [option.key for option in question.options]
+    probabilities = dict(zip(keys, shares, strict=True))
+    raw_logits = dict(zip(keys, logits, strict=True)) if raw else None
+    if question.kind == "noul":
+        return NoulAnswer(noul=probabilities["true"], logits=raw_logits)
+    best = shares.index(max(shares))
+    if question.kind == "choice":
+        return ChoiceAnswer(
+            choice=keys[best],
+            confidence=_choice_confidence(shares, best),
+            probabilities=probabilities,
+            logits=raw_logits,
+        )
+    return ScoreAnswer(
+        score=math.fsum(level * share for level, share in enumerate(shares)),
+        confidence=_score_confidence(shares, best),
+        legend={option.key: option.description for option in question.options},
+        probabilities=probabilities,
+        logits=raw_logits,
+    )
+
+
+def _choice_confidence(shares: Sequence[float], best: int) -> float:
+    """0 when all options are equally likely, 1 when one is certain."""
+    count = len(shares)
+    return 1.0 if count == 1 else min(1.0, max(0.0, (count * shares[best] - 1) / (count - 1)))
+
+
+def _score_confidence(shares: Sequence[float], best: int) -> float:
+    """How tightly the levels gather round the likeliest, against an even spread."""
+    count = len(shares)
+    if count == 1:
+        return 1.0
+    spread = math.fsum(share * abs(level - best) for level, share in enumerate(shares))
+    even_spread = math.fsum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    return max(0.0, 1 - spread / even_spread)

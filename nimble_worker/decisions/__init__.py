@@ -1,1 +1,0 @@
-"""Jobs, answers and their arithmetic. Nothing here knows a model or a device."""

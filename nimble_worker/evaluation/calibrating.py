@@ -1,0 +1,133 @@
+"""What `calibrate` fits and reports. As JSON, the report is a stored format."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from nimble_worker.core.calibration import Calibration, temperature_key
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.result import Fingerprint
+from nimble_worker.evaluation import fitting
+from nimble_worker.evaluation.fitting import LEAST_TEXTS
+from nimble_worker.evaluation.graded import Graded, by_question, grouped, has_one_label, text_numbers
+from nimble_worker.evaluation.labels import option_name
+from nimble_worker.evaluation.metrics import Figures, figures_of, loss_of
+from nimble_worker.evaluation.runs import Failure, Labelled, RowCounts, Run, counted
+from nimble_worker.store.calibration_file import fit_of
+
+_AMPLE_TEXTS = 100
+_TEXTS_REMEMBERED = 16
+_HASH_DIGITS = 12
+
+
+class Change(BaseModel):
+    """`after` is held out. `gain` is a fall in log loss of more than one standard error."""
+
+    before: Figures
+    after: Figures
+    gain: bool
+
+
+class QuestionChange(Change):
+    offsets: bool
+
+
+class CalibrationReport(Change):
+    format: Literal[1] = 1
+    model: str
+    fingerprint: Fingerprint
+    temperatures: dict[str, float]
+    rows: RowCounts
+    files: dict[str, Change]
+    questions: dict[str, QuestionChange]
+    failures: list[Failure]
+    notes: list[str]
+
+
+def check_enough(labelled: Labelled) -> None:
+    """Before any model is loaded."""
+    texts: dict[str, set[str]] = {}
+    for row in labelled.rows:
+        for question in row.questions:
+            if question.id in row.labels and len(question.options) > 1:
+                texts.setdefault(temperature_key(question), set()).add(row.source.text_hash)
+    if (most := max(map(len, texts.values()), default=0)) < LEAST_TEXTS:
+        raise _too_few(f"the most that one has is {most}")
+
+
+def calibrate(run: Run) -> tuple[Calibration, CalibrationReport]:
+    before = fitting.fittable(run.answers)
+    if not before:
+        raise _too_few(f"{counted(run.rows.failed, 'row')} could not be scored")
+    calibration = fitting.fit(before)
+    after = {id(old): new for old, new in zip(before, fitting.held_out(before), strict=True)}
+
+    def change(answers: Sequence[Graded]) -> Change:
+        new = [after[id(answer)] for answer in answers]
+        old_losses, new_losses = (np.array([loss_of(answer) for answer in each]) for each in (answers, new))
+        gain = fitting.is_gain(old_losses, new_losses, text_numbers(answers))
+        return Change(before=figures_of(answers), after=figures_of(new), gain=gain)
+
+    questions, notes = {}, list(run.notes)
+    for name, all_answers in by_question(run.answers).items():
+        if not (answers := [answer for answer in all_answers if id(answer) in after]):
+            notes.append(f"{name}: too few rows, or a single option. It keeps the model's own temperature.")
+            continue
+        offsets = any(fitting.adjustment_for(answer, calibration).offsets for answer in answers)
+        questions[name] = QuestionChange(**dict(change(answers)), offsets=offsets)
+        notes.extend(_notes(name, answers, offsets))
+    return calibration, CalibrationReport(
+        **dict(change(before)),
+        model=run.model,
+        fingerprint=run.fingerprint,
+        temperatures=dict(calibration.temperatures),
+        rows=run.rows,
+        files={file: change(its) for file, its in grouped(before, lambda a: a.source.file).items()},
+        questions=questions,
+        failures=list(run.failures),
+        notes=notes,
+    )
+
+
+def remembered_texts(run: Run) -> list[str]:
+    """The lowest hashes are a fair sample of the texts."""
+    return sorted({answer.source.text_hash[:_HASH_DIGITS] for answer in run.answers})[:_TEXTS_REMEMBERED]
+
+
+def cautions(path: Path, labelled: Labelled) -> Iterator[str]:
+    """What to know before reading an evaluation of the calibration file at `path`."""
+    question_sets, texts = fit_of(path)
+    if met := texts & {row.source.text_hash[:_HASH_DIGITS] for row in labelled.rows}:
+        yield (
+            f"{path} was fitted on texts that are here too ({len(met)} of the {len(texts)} that it "
+            "remembers), so its figures and thresholds are too hopeful. Evaluate it on other rows."
+        )
+    if question_sets and not question_sets & {row.source.question_set for row in labelled.rows}:
+        yield f"{path} was fitted on another question set, so only its general temperatures apply here."
+
+
+def _notes(name: str, answers: Sequence[Graded], offsets: bool) -> Iterator[str]:
+    in_sets = grouped(answers, lambda answer: answer.source.question_set).values()
+    if (texts := max(len({a.source.text_hash for a in group}) for group in in_sets)) < LEAST_TEXTS:
+        yield (
+            f"{name}: too few rows for a fit of its own ({counted(texts, 'text')} with the same questions; "
+            f"it needs {LEAST_TEXTS}). It shares a temperature with the questions of its type and size."
+        )
+    elif texts < _AMPLE_TEXTS:
+        yield f"{name}: {texts} texts are few, so the fit and its figures are rough. Aim for {_AMPLE_TEXTS}."
+    if has_one_label(answers):
+        yield f"{name}: every row has the same label, so the fit may mislead on the other options."
+    question, seen = answers[0].question, {answer.label for answer in answers}
+    if offsets and (unseen := [place for place in range(len(question.options)) if place not in seen]):
+        names = ", ".join(option_name(question, place) for place in unseen)
+        yield f"{name}: no row is labelled {names}, and the offsets take that for rarity."
+
+
+def _too_few(reason: str) -> SettingsError:
+    return SettingsError(
+        f"too few rows to calibrate: it takes {LEAST_TEXTS} distinct labelled texts for a question "
+        f"of two options or more, and {reason}. Nothing was written"
+    )

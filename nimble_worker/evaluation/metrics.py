@@ -1,0 +1,129 @@
+"""The figures that hold answers against labels."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from nimble_worker.evaluation.graded import Graded
+from nimble_worker.evaluation.labels import option_name
+
+BINS = 10
+_Z_95 = 1.959963984540054
+_LEAST_SHARE = float(np.finfo(np.float64).eps)
+
+
+class Bin(BaseModel):
+    """The answers whose likeliest option had a probability from `low`, in a tenth of the range."""
+
+    low: float
+    answers: int
+    probability: float
+    accuracy: float
+
+
+class Figures(BaseModel):
+    """`calibration_noise` is the calibration error that chance alone gives a calibrated model here."""
+
+    answers: int
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+    log_loss: float
+    calibration_error: float
+    calibration_noise: float
+
+
+class Confusion(BaseModel):
+    """`counts[label][decision]`, without the zeros. `options` has each key's name for people."""
+
+    options: dict[str, str]
+    counts: dict[str, dict[str, int]]
+
+
+def figures_of(answers: Sequence[Graded]) -> Figures:
+    right, count = sum(answer.right for answer in answers), len(answers)
+    bins = reliability(answers)
+    # A bin's gap is nearly normal, and the mean size of a normal is sqrt(2 / pi) of its deviation.
+    deviations = sum(math.sqrt(max(0.0, b.answers * b.probability * (1 - b.probability))) for b in bins)
+    return Figures(
+        answers=count,
+        accuracy=right / count,
+        accuracy_interval=wilson_interval(right, count),
+        log_loss=math.fsum(map(loss_of, answers)) / count,
+        calibration_error=math.fsum(b.answers * abs(b.accuracy - b.probability) for b in bins) / count,
+        calibration_noise=math.sqrt(2 / math.pi) * deviations / count,
+    )
+
+
+def loss_of(answer: Graded) -> float:
+    return -math.log(max(answer.shares[answer.label], _LEAST_SHARE))
+
+
+def reliability(answers: Sequence[Graded]) -> list[Bin]:
+    likeliest = np.array([answer.shares.max() for answer in answers])
+    right = np.array([answer.right for answer in answers])
+    places = np.minimum((likeliest * BINS).astype(int), BINS - 1)
+    return [
+        Bin(
+            low=place / BINS,
+            answers=int(inside.sum()),
+            probability=likeliest[inside].mean(),
+            accuracy=right[inside].mean(),
+        )
+        for place in range(BINS)
+        if (inside := places == place).any()
+    ]
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    centre = (right + _Z_95**2 / 2) / (count + _Z_95**2)
+    reach = _Z_95 * math.sqrt(right * (count - right) / count + _Z_95**2 / 4) / (count + _Z_95**2)
+    return (centre - reach if right else 0.0, centre + reach if right < count else 1.0)
+
+
+def binomial_tail(most: int, count: int, chance: float) -> float:
+    """The probability of at most `most` events in `count` tries."""
+    events = np.arange(1, most + 1)
+    steps = np.log((count - events + 1) / events) + math.log(chance / (1 - chance))
+    logs = count * math.log1p(-chance) + np.concatenate(([0.0], np.cumsum(steps)))
+    return min(1.0, math.exp(np.logaddexp.reduce(logs)))
+
+
+def brier_score(answers: Sequence[Graded]) -> float:
+    """Summed over the options. With two it is halved, which gives the usual score of a yes or no."""
+    total = 0.0
+    for answer in answers:
+        squares = float(answer.shares @ answer.shares - 2 * answer.shares[answer.label] + 1)
+        total += squares / 2 if len(answer.shares) == 2 else squares
+    return total / len(answers)
+
+
+def mean_absolute_error(answers: Sequence[Graded]) -> float:
+    """Of the expected level, which is what an answer's `score` holds."""
+    return math.fsum(abs(a.shares @ np.arange(len(a.shares)) - a.label) for a in answers) / len(answers)
+
+
+def confusion_of(answers: Sequence[Graded]) -> Confusion:
+    options: dict[str, str] = {}
+    for answer in answers:
+        for place, option in enumerate(answer.question.options):
+            if option.key not in options:
+                options[option.key] = option_name(answer.question, place)
+    pairs = Counter((a.question.options[a.label].key, a.question.options[a.decision].key) for a in answers)
+    counts: dict[str, dict[str, int]] = {}
+    for (label, decision), count in sorted(pairs.items()):
+        counts.setdefault(label, {})[decision] = count
+    return Confusion(options=options, counts=counts)
+
+
+def macro_f1(confusion: Confusion) -> float:
+    """The mean over the options that occur, as a label or as a decision."""
+    occurrences: Counter[str] = Counter()
+    for label, decisions in confusion.counts.items():
+        occurrences[label] += sum(decisions.values())
+        occurrences.update(decisions)
+    scores = [2 * confusion.counts.get(key, {}).get(key, 0) / count for key, count in occurrences.items()]
+    return math.fsum(scores) / len(scores)

@@ -1,0 +1,30 @@
+"""An evaluation as one HTML page, with no script and nothing to fetch."""
+
+import json
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from nimble_worker.evaluation import charts, wording
+from nimble_worker.evaluation.evaluation import Evaluation
+
+# How an earlier report is known, so that it may be replaced.
+MARK = b'<meta name="generator" content="nimble-worker eval">'
+
+
+def render_page(evaluation: Evaluation) -> str:
+    environment = Environment(
+        loader=PackageLoader("nimble_worker.evaluation"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": wording.percent, "span": wording.span, "content": _content}
+    style = files("nimble_worker.evaluation").joinpath("templates", "report.css").read_text(encoding="utf-8")
+    template = environment.get_template("report.html")
+    return template.render(evaluation=evaluation, style=style, wording=wording, charts=charts)
+
+
+def _content(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

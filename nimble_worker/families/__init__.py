@@ -1,0 +1,1 @@
+"""All that one architecture knows, in a module or a folder each."""

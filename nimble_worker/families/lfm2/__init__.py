@@ -1,0 +1,1 @@
+"""LFM2, and LFM2-VL with its vision tower."""

@@ -1,0 +1,1 @@
+"""T5, whose decoder scores each option's words."""

@@ -1,0 +1,179 @@
+"""Runs the `Policy` over the balancers' sockets. Both clients and the gateway stand on this."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from nimble_worker.core.changes import Changes
+from nimble_worker.core.errors import DeadlineError, SettingsError, UnavailableError
+from nimble_worker.core.job import Job
+from nimble_worker.core.logs import log
+from nimble_worker.core.result import Result
+from nimble_worker.fleet.failures import Cause, Failure
+from nimble_worker.fleet.hedging import SILENCE_SECONDS
+from nimble_worker.fleet.link import Link
+from nimble_worker.fleet.messages import EncodedJob
+from nimble_worker.fleet.policy import Attempt, Delivery, Policy
+from nimble_worker.paddler.addresses import checked_address
+
+OUTAGE_SECONDS = 15.0
+
+_Sending = asyncio.Task[Result | Failure]
+
+
+@dataclass
+class _PendingJob:
+    """One job, and its open sendings from the oldest to the newest."""
+
+    parcel: EncodedJob
+    delivery: Delivery
+    sendings: dict[Attempt, _Sending] = field(default_factory=dict)
+    last_failure: Failure | None = None
+
+
+class Dispatcher:
+    """Belongs to the event loop that first uses it."""
+
+    def __init__(
+        self,
+        balancers: Sequence[str],
+        *,
+        max_in_flight: int,
+        deadline_seconds: float,
+        outage_seconds: float = OUTAGE_SECONDS,
+    ) -> None:
+        addresses = [checked_address(address, "balancer", "127.0.0.1:8061") for address in balancers]
+        if not addresses:
+            raise SettingsError("balancer: at least one HOST:PORT is needed")
+        self.links = {address: Link(address) for address in addresses}
+        # When a worker last showed that it was at work on one of these jobs.
+        self.heard_at = -math.inf
+        self._policy = Policy(
+            list(self.links), max_in_flight=max_in_flight, outage_seconds=outage_seconds, random=Random()
+        )
+        self._deadline_seconds = deadline_seconds
+        self._turns = asyncio.Semaphore(max_in_flight)
+        self._room = Changes()
+        self._sendings: set[_Sending] = set()
+        self._open_jobs = 0
+        self._all_ended = Changes()
+        self._closed = False
+
+    async def answer(self, job: Job, pin: str | None = None) -> Result:
+        if self._closed:
+            raise UnavailableError("this classifier has been closed")
+        self._open_jobs += 1
+        errand: _PendingJob | None = None
+        try:
+            # A job keeps its turn between attempts, so that it does not go to the back of the line.
+            async with asyncio.timeout(self._deadline_seconds), self._turns:
+                # Images are megabytes to encode and hash.
+                parcel = (
+                    await asyncio.to_thread(EncodedJob.of, job, pin)
+                    if job.images
+                    else EncodedJob.of(job, pin)
+                )
+                errand = _PendingJob(parcel, Delivery(parcel.digest, pin, len(parcel.request)))
+                try:
+                    return await self._deliver(errand)
+                finally:
+                    self._withdraw(errand, [*errand.sendings])
+        except TimeoutError:
+            late = f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
+            failure = errand.last_failure if errand else None
+            raise DeadlineError(f"{late}; its last failure: {failure.error}" if failure else late) from None
+        finally:
+            self._open_jobs -= 1
+            if not self._open_jobs:
+                self._all_ended.announce()
+
+    async def close(self) -> None:
+        """Finish the jobs already accepted, then close the sockets."""
+        self._closed = True
+        while self._open_jobs:
+            await self._all_ended.wait()
+        for sending in self._sendings:
+            sending.cancel()
+        await asyncio.gather(*self._sendings, return_exceptions=True)
+        await asyncio.gather(*(link.close() for link in self.links.values()))
+
+    async def _deliver(self, errand: _PendingJob) -> Result:
+        retry_at = -math.inf
+        while True:
+            now = _now()
+            due = min(retry_at, self._policy.copy_due(errand.delivery, now))
+            if due <= now and (attempt := self._policy.begin(errand.delivery, now)):
+                self._send(errand, attempt)
+                retry_at = math.inf
+            elif errand.sendings:
+                # Keep-alives move the time for a copy without waking this loop.
+                seconds = min(due - now, SILENCE_SECONDS) if due > now else SILENCE_SECONDS
+                await asyncio.wait(
+                    errand.sendings.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+                )
+            else:
+                await (self._room.wait() if due <= now else asyncio.sleep(due - now))
+            ended = {attempt: task.result() for attempt, task in errand.sendings.items() if task.done()}
+            for attempt, outcome in ended.items():
+                if isinstance(outcome, Result):
+                    self._answered(errand, attempt, outcome)
+                    return outcome
+            for attempt, outcome in ended.items():
+                assert isinstance(outcome, Failure)
+                retry_at = _now() + self._failed(errand, attempt, outcome)
+
+    def _send(self, errand: _PendingJob, attempt: Attempt) -> None:
+        def on_keep_alive() -> None:
+            self.heard_at = _now()
+            if attempt not in errand.sendings:
+                sending.cancel()
+                return
+            self._policy.heard(attempt, errand.parcel.pin, self.heard_at)
+            self._withdraw(errand, _newer(errand, attempt))
+            self._room.announce()
+
+        sending = asyncio.create_task(self.links[attempt.balancer.address].send(errand.parcel, on_keep_alive))
+        errand.sendings[attempt] = sending
+        self._sendings.add(sending)
+        sending.add_done_callback(self._sendings.discard)
+
+    def _answered(self, errand: _PendingJob, attempt: Attempt, result: Result) -> None:
+        self.heard_at = _now()
+        self._policy.answered(attempt, result.fingerprint.id, self.heard_at)
+        self._withdraw(errand, _newer(errand, attempt))
+        # A sending that was overtaken runs on until Paddler times it out: the slot that it holds
+        # on a frozen worker is one that no other job can fall into.
+        for other in [*errand.sendings]:
+            self._end(errand, other)
+
+    def _failed(self, errand: _PendingJob, attempt: Attempt, failure: Failure) -> float:
+        """The delay before another attempt."""
+        errand.last_failure = failure
+        report = log.warning if failure.cause in (Cause.WORKER_LOST, Cause.WORKER_SILENT) else log.debug
+        job = errand.parcel.digest.hex()[:16]
+        report("an attempt failed", addr=attempt.balancer.address, cause=failure.cause.name, job=job)
+        try:
+            return self._policy.failed(attempt, failure, _now())
+        finally:
+            self._end(errand, attempt)
+
+    def _withdraw(self, errand: _PendingJob, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            errand.sendings[attempt].cancel()
+            self._end(errand, attempt)
+
+    def _end(self, errand: _PendingJob, attempt: Attempt) -> None:
+        del errand.sendings[attempt]
+        self._policy.end(attempt)
+        self._room.announce()
+
+
+def _newer(errand: _PendingJob, attempt: Attempt) -> list[Attempt]:
+    attempts = [*errand.sendings]
+    return attempts[attempts.index(attempt) + 1 :]
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,183 @@
+"""Frames on a balancer's inference socket, in the shapes of Paddler 3 and 4 alike."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from nimble_worker.core import errors
+from nimble_worker.core.errors import InvalidJobError, Location, NimbleError, UnavailableError
+from nimble_worker.core.image_fields import encoded_size
+from nimble_worker.core.job import Job, check_size, job_from
+from nimble_worker.core.result import Result
+from nimble_worker.fleet.failures import Cause, Failure
+from nimble_worker.paddler.prompts import PIN_KEY
+
+# The smallest job that any model answers: it shows that a worker is there, and which.
+GREETING = job_from({"state": "Hello.", "questions": {"greeting": {"type": "noul"}}})
+
+_FIELD_STEP = re.compile(r'\[(\d+|"(?:[^"\\]|\\.)*")\]|([^.\[]+)')
+# Paddler's 50 MiB, less room for the frame around the request.
+_MAX_REQUEST_BYTES = 50 * 2**20 - 1024
+_JOB_ERRORS = {
+    kind.code: kind for kind in (InvalidJobError, errors.InvalidJsonError, errors.PromptTooLongError)
+}
+
+
+@dataclass(frozen=True)
+class EncodedJob:
+    """A job, encoded once for all its sendings."""
+
+    request: bytes
+    question_ids: frozenset[str]
+    pin: str | None
+    # Of what the model reads, so that a job is known again whatever options come with it.
+    digest: bytes
+    # From the field by which a worker will name an image, to where the caller gave it.
+    image_locations: Mapping[str, Location]
+
+    @classmethod
+    def of(cls, job: Job, pin: str | None = None) -> "EncodedJob":
+        document = job.to_document() | ({PIN_KEY: pin} if pin else {})
+        text = _encode(document)
+        check_size(len(text) - encoded_size(document), ())
+        request = _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": text}}).encode()
+        if len(request) > _MAX_REQUEST_BYTES:
+            raise InvalidJobError(
+                (), f"is {len(request)} bytes long as sent; Paddler's limit is {_MAX_REQUEST_BYTES}"
+            )
+        ids = frozenset(question.id for question in job.questions)
+        return cls(request, ids, pin, _digest(job), _image_locations(job))
+
+    def frame(self, request_id: str) -> bytes:
+        return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), self.request)
+
+
+def _digest(job: Job) -> bytes:
+    asked = {question.id: replace(question, threshold=None).to_document() for question in job.questions}
+    shown = [(image.placeholder, hashlib.sha256(image.data).hexdigest()) for image in job.images]
+    return hashlib.sha256(_encode([job.state, asked, shown]).encode()).digest()
+
+
+def _image_locations(job: Job) -> dict[str, Location]:
+    locations, places = {}, count()
+    for image in job.images:
+        sent_at = ("images", next(places)) if image.placeholder is None else ("assets", image.placeholder)
+        locations[InvalidJobError(sent_at, "").field] = image.location
+    return locations
+
+
+class Done:
+    """The reply's tokens are complete."""
+
+
+def read_frame(frame: str | bytes, request_id: str) -> str | Done | Failure | None:
+    """A token, or the end of the reply. None for a frame that is not about this request."""
+    match _json_or_none(frame):
+        case {"Response": {"request_id": answered, "response": response}} if answered == request_id:
+            return _read_response(response)
+        case {"Error": {"request_id": answered, "error": {"code": int(code), "description": str(words)}}}:
+            return _balancer_failure(code, words) if answered == request_id else None
+        case {"Notification": _} | {"Response": _}:
+            return None
+    return _unusable("a frame is not one of Paddler's")
+
+
+def read_reply(text: str, parcel: EncodedJob) -> Result | Failure:
+    """What the joined tokens amount to. Only a whole answer to this very job is a result."""
+    match document := _json_or_none(text):
+        case {"error": {"code": str(code), "message": str(message)} as error}:
+            return _worker_failure(code, message, error, parcel)
+    try:
+        result = Result.model_validate(document)
+    except ValidationError:
+        return _unusable("it is cut off, or is not a nimble-worker's" if text else "it is empty")
+    if result.answers.keys() != parcel.question_ids:
+        return _unusable("it does not answer the job's questions")
+    if parcel.pin and parcel.pin != (found := result.fingerprint.id):
+        return Failure(Cause.FAULT, errors.FingerprintMismatchError.between(parcel.pin, found))
+    return result
+
+
+def is_decline(token: str) -> bool:
+    """A worker declines in one token, and then delays its `Done`."""
+    return token.startswith(f'{{"error":{{"code":"{errors.FingerprintMismatchError.code}"')
+
+
+def _read_response(response: object) -> str | Done | Failure:
+    match response:
+        case {"GeneratedToken": {"Token": str(text)} | {"ContentToken": str(text)}}:
+            return text
+        case {"GeneratedToken": "Done" | {"Done": _}}:
+            return Done()
+        case {"GeneratedToken": {"TokenGenerationDisabled": _}}:
+            reason = "the balancer takes no jobs while enable_embeddings is on in its desired state"
+            return Failure(Cause.FAULT, UnavailableError(reason))
+    return _unusable("it is not a nimble-worker's; classification needs a balancer of its own")
+
+
+def _balancer_failure(code: int, words: str) -> Failure:
+    if code == 502:
+        return Failure(Cause.WORKER_LOST, UnavailableError("the worker was lost while it had the job"))
+    if code == 503 and "overflow" in words:
+        return Failure(Cause.QUEUE_FULL, errors.OverloadedError("the balancer's queue is full"))
+    if code == 504 and "slot" in words:
+        return Failure(
+            Cause.UNSERVED, UnavailableError("no worker had a free slot: all are busy, or none runs")
+        )
+    cause = {503: Cause.BALANCER_LOST, 504: Cause.WORKER_SILENT}.get(code, Cause.UNSERVED)
+    return Failure(cause, UnavailableError(f"the balancer reports {code}: {words[:200]}"))
+
+
+def _worker_failure(code: str, message: str, document: dict[str, Any], parcel: EncodedJob) -> Failure:
+    """The error that the worker raised, as the same class with the same words."""
+    retryable = document.get("retryable") is True
+    error: NimbleError
+    match code:
+        case UnavailableError.code:
+            return Failure(Cause.UNSERVED, UnavailableError(message))
+        case errors.FingerprintMismatchError.code:
+            return Failure(Cause.DECLINED, errors.FingerprintMismatchError(message))
+        case errors.DeadlineError.code:
+            error = errors.DeadlineError(message)
+        case errors.ScoringError.code:
+            error = errors.ScoringError(message, retryable=retryable)
+        case _ if isinstance(field := document.get("field"), str):
+            kind = _JOB_ERRORS.get(code, InvalidJobError)
+            error = kind(
+                parcel.image_locations.get(field) or _location_of(field), message.removeprefix(f"{field}: ")
+            )
+        case errors.DeviceError.code:
+            error = errors.DeviceError(message)
+        case _:
+            error = errors.ModelError(message) if code.startswith("model_") else NimbleError(message)
+            error.code, error.retryable = code, retryable
+    return Failure(Cause.FAULT if error.retryable else Cause.REFUSED, error)
+
+
+def _location_of(field: str) -> list[str | int]:
+    """The reverse of `InvalidJobError.field`."""
+    steps = [] if field == "job" else _FIELD_STEP.findall(field)
+    return [name or _json_or_none(bracketed) for bracketed, name in steps]
+
+
+def _unusable(reason: str) -> Failure:
+    return Failure(Cause.FAULT, UnavailableError(f"the fleet's reply is unusable: {reason}"))
+
+
+def _encode(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _json_or_none(text: str | bytes) -> Any:
+    try:
+        # The string cache would keep pieces of users' text alive.
+        return from_json(text, cache_strings="keys")
+    except ValueError:
+        return None

@@ -1,0 +1,126 @@
+"""Store a desired state, and follow the agents until each is on it or has failed."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nimble_worker.core.errors import NimbleError
+from nimble_worker.fleet.operations.survey import Worker, survey, wanted_model
+from nimble_worker.paddler.management import Management, ManagementError
+
+_POLL_SECONDS = 0.5
+# Twice an agent's longest delay between attempts to reconnect.
+_ABSENCE_SECONDS = 30.0
+
+
+class RolloutError(NimbleError):
+    code = "rollout_failed"
+
+
+@dataclass(frozen=True)
+class WorkerProgress:
+    label: str
+    verdict: Literal["ready", "waiting", "failed"]
+    detail: str
+
+
+class Rollout:
+    """Judges surveys against the wanted model. No socket and no clock."""
+
+    def __init__(self, model: str | None, before: Sequence[Worker]) -> None:
+        self._model = model
+        # One that the new model kills must not count as a success by vanishing.
+        self._expected = _names([worker for worker in before if worker.state != "draining"])
+        self._short_since = math.inf
+
+    def judge(self, workers: Sequence[Worker], now: float) -> list[WorkerProgress]:
+        standings = [self._standing(worker) for worker in workers if not worker.is_stock]
+        present = _names(workers)
+        # By count, since a replacement may come under another name.
+        if present.total() >= self._expected.total():
+            self._short_since = math.inf
+            return standings or [WorkerProgress("fleet", "waiting", "no worker is connected")]
+        self._short_since = min(self._short_since, now)
+        is_overdue = now - self._short_since >= _ABSENCE_SECONDS
+        return standings + [
+            WorkerProgress(name, "failed", "left and has not come back; read its log")
+            if is_overdue
+            else WorkerProgress(name, "waiting", "left")
+            for name in self._expected - present
+        ]
+
+    def _standing(self, worker: Worker) -> WorkerProgress:
+        if worker.state == "serving" and self._model in (None, worker.model):
+            return WorkerProgress(worker.label, "ready", f"serves {worker.model}")
+        facts = [worker.state, *worker.issues]
+        if worker.slots_total and worker.kind != "silent":
+            facts[0] = f"still serves {worker.model}"
+        if worker.kind != "silent" and worker.state_application_status in (
+            "AttemptedAndNotAppliable",
+            "Stuck",
+        ):
+            return WorkerProgress(
+                worker.label, "failed", "; ".join(facts if worker.slots_total else facts[1:])
+            )
+        if worker.progress:
+            facts.append(worker.progress)
+        return WorkerProgress(worker.label, "waiting", "; ".join(facts))
+
+
+async def await_agents(
+    management: Management,
+    state: Mapping[str, Any],
+    before: Sequence[Worker],
+    seconds: float,
+    show: Callable[[Sequence[WorkerProgress]], None],
+) -> int:
+    """How many workers are on `state`, which has just been stored. Raises RolloutError unless all are."""
+    wanted, clock = wanted_model(state), asyncio.get_running_loop().time
+    rollout = Rollout(str(wanted) if wanted else None, before)
+    standings = [WorkerProgress("balancer", "waiting", "has not passed the state on")]
+    # A status can predate the state. A survey's question travels behind the state on the agent's
+    # socket, so only a status read after that agent has answered one is fresh.
+    answered: set[str] = set()
+    try:
+        async with asyncio.timeout(seconds):
+            while True:
+                try:
+                    if await _has_been_sent(management, state):
+                        workers = await survey(management)
+                        if answered >= {worker.id for worker in workers if worker.kind != "silent"}:
+                            show(standings := rollout.judge(workers, clock()))
+                        answered |= {worker.id for worker in workers if worker.kind != "silent"}
+                except ManagementError as error:
+                    show(standings := [WorkerProgress("balancer", "waiting", error.problem)])
+                if all(standing.verdict != "waiting" for standing in standings):
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        raise _unfinished(f"after {seconds:g} seconds not every worker is on it", standings) from None
+    if any(standing.verdict == "failed" for standing in standings):
+        raise _unfinished("not every worker could apply it", standings)
+    return len(standings)
+
+
+async def _has_been_sent(management: Management, state: Mapping[str, Any]) -> bool:
+    # Compared as the balancer holds it, with its floats rounded.
+    stored = await management.desired_state()
+    if stored.get("model") != state["model"]:
+        raise RolloutError(
+            "the balancer now wants another model: it restarted, or someone else stored a state"
+        )
+    sent = await management.state_sent_to_agents()
+    return sent is None or all(sent.get(key) == stored.get(key) for key in ("model", "inference_parameters"))
+
+
+def _unfinished(why: str, standings: Sequence[WorkerProgress]) -> RolloutError:
+    behind = ", ".join(standing.label for standing in standings if standing.verdict != "ready")
+    return RolloutError(f"the state is stored, but {why}. Not ready: {behind}")
+
+
+def _names(workers: Sequence[Worker]) -> Counter[str]:
+    """Ids change with every connection."""
+    return Counter(worker.name or "an unnamed worker" for worker in workers if not worker.is_stock)

@@ -1,0 +1,1 @@
+"""The builder of ONNX graphs, and the kinds of layer."""

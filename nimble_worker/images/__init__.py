@@ -1,0 +1,1 @@
+"""An image's file as pixels, within limits."""

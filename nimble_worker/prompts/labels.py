@@ -1,0 +1,128 @@
+"""An encoder-decoder's prompt: one question about the text, and each option's likelihood as its answer."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from nimble_worker.core.errors import InvalidJobError, ModelError
+from nimble_worker.core.job import Job, Option, Question
+from nimble_worker.prompts.plan import Plan, Rows, Tokenizer, Tokens, Tree, check_length, refuse_images
+
+# A text of 2,048 tokens and 512 for its question. Attention's cost grows with the square.
+MAX_PROMPT_TOKENS = 2560
+
+_END = "</s>"
+_UNKNOWN_SHARE_TO_WARN = 0.1
+
+
+class LabelsLayout:
+    version = "labels-1"
+    max_prompt_tokens = MAX_PROMPT_TOKENS
+    openings: tuple[Tokens, ...] = ()
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._end = tokenizer.encode_template(_END)[-1:]
+        if self._end == tokenizer.encode(_END)[-1:]:
+            raise ModelError(f"the labels layout needs a tokenizer with the control token {_END}")
+
+    def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
+        refuse_images(job)
+        state = _prose(job.state)
+        passage = self._tokenizer.encode(_passage(state))
+        trees, warnings = [], self._unknown_text("state", state, passage)
+        for number, question in enumerate(job.questions, start=1):
+            wording = _asking(question)
+            asked = self._tokenizer.encode(wording)
+            prefix = passage + asked + self._end
+            location = ("state",) if len(passage) >= len(asked) else ("questions", question.id)
+            check_length(len(prefix), self.max_prompt_tokens, max_prompt_tokens, location)
+            trees.append(Tree(prefix, self._replies(question)))
+            warnings += self._unknown_text(f"question {number}", wording, asked)
+        return Plan(tuple(trees), tuple(warnings))
+
+    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
+        return [[_total(row) for row in rows] for rows in readings]
+
+    def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
+        passage = _passage(_prose(job.state))
+        return [
+            (f"{passage} {_asking(question)}", tree.prefix)
+            for question, tree in zip(job.questions, self.plan(job).trees, strict=True)
+        ]
+
+    def _replies(self, question: Question) -> tuple[Tokens, ...]:
+        positions: dict[Tokens, int] = {}
+        for position, option in enumerate(question.options, start=1):
+            reply = self._tokenizer.encode(_reply(question, option)) + self._end
+            if reply in positions:
+                raise InvalidJobError(
+                    ("questions", question.id, "criteria"),
+                    f"options {positions[reply]} and {position} become the same tokens, so this model "
+                    "cannot tell them apart; word them differently, in English",
+                )
+            positions[reply] = position
+        return tuple(positions)
+
+    def _unknown_text(self, subject: str, text: str, tokens: Tokens) -> list[str]:
+        """Counted by character, as a whole run of unknown ones becomes a single token."""
+        unknown_id = self._tokenizer.unknown_id
+        if unknown_id not in tokens:
+            return []
+        counts = Counter("".join(text.split()))
+        unknown = sum(count for sign, count in counts.items() if unknown_id in self._tokenizer.encode(sign))
+        share = unknown / max(1, counts.total())
+        if share < _UNKNOWN_SHARE_TO_WARN:
+            return []
+        return [f"{subject}: {share:.0%} of the characters are unknown to this model, which reads English"]
+
+
+def _total(log_probabilities: Sequence[float]) -> float:
+    return math.fsum(log_probabilities) if all(map(math.isfinite, log_probabilities)) else math.nan
+
+
+def _passage(state: str) -> str:
+    return f'Read the text and answer the question. Text: "{state}"'
+
+
+def _asking(question: Question) -> str:
+    options = question.options[::-1] if question.kind == "noul" else question.options
+    wording = _prose(question.instructions) if question.instructions is not None else _spaced(question.id)
+    listed = [f"- {_listed(question, option)}" for option in options]
+    return " ".join(["Question:", wording.strip(), "OPTIONS:", *listed])
+
+
+def _listed(question: Question, option: Option) -> str:
+    """An option as the prompt shows it. T5 follows a description best when it comes first."""
+    described = _prose(option.description or "").strip()
+    if question.kind == "score":
+        return described
+    if question.kind == "noul":
+        return f"{_reply(question, option)} ({described})" if described else _reply(question, option)
+    label = _spaced(option.key).strip()
+    return f"{described} ({label})" if described else label
+
+
+def _reply(question: Question, option: Option) -> str:
+    """The words whose likelihood is the option's logit."""
+    if question.kind == "noul":
+        return "yes" if option.key == "true" else "no"
+    return _listed(question, option)
+
+
+def _spaced(label: str) -> str:
+    return label.replace("_", " ")
+
+
+def _prose(value: object, nested: bool = False) -> str:
+    """JSON without braces, for which T5 has no tokens."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        text = "; ".join(f"{key}: {_prose(item, nested=True)}" for key, item in value.items())
+    elif isinstance(value, Sequence):
+        text = ", ".join(_prose(item, nested=True) for item in value)
+    else:
+        return json.dumps(value)
+    return f"({text})" if nested else text

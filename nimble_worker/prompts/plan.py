@@ -1,0 +1,115 @@
+"""What a layout hands to the engine, and what it needs from a tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from nimble_worker.core.errors import InvalidJobError, Location, PromptTooLongError
+from nimble_worker.core.job import Job
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Tokens = tuple[int, ...]
+
+Rows = Sequence[Sequence[float]]
+"""What the engine read from one tree: a row per branch.
+
+A decoder's row holds the logits of the option codes at the branch's last token.
+An encoder-decoder's row holds the log-probability of each of the branch's tokens.
+"""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tile:
+    """Pixels, as height x width x RGB, that fill the prefix's image tokens from `start` on."""
+
+    pixels: "NDArray[np.uint8]"
+    start: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """A prefix that is computed once, and the branches that continue it.
+
+    The first `opening` tokens of the prefix are the template's own, the same in every job.
+    """
+
+    prefix: Tokens
+    branches: tuple[Tokens, ...]
+    opening: int = 0
+    tiles: tuple[Tile, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    trees: tuple[Tree, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(tree.prefix) + sum(map(len, tree.branches)) for tree in self.trees)
+
+    @property
+    def tokens_computed(self) -> int:
+        """An opening was computed when the model loaded."""
+        return self.token_count - sum(tree.opening for tree in self.trees)
+
+    @property
+    def tokens_saved(self) -> int:
+        """How many more a whole row for each branch would take."""
+        return sum(len(tree.prefix) * (len(tree.branches) - 1) + tree.opening for tree in self.trees)
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> Tokens:
+        """Users' text: nothing in it becomes a control token, and nothing is added or cut."""
+
+    def encode_template(self, text: str) -> Tokens:
+        """A layout's own text, with its control tokens recognised."""
+
+    @property
+    def unknown_id(self) -> int | None: ...
+
+
+class Layout(Protocol):
+    @property
+    def version(self) -> str:
+        """Changes whenever the same job would give other tokens. Any part after a + names libraries."""
+
+    @property
+    def max_prompt_tokens(self) -> int: ...
+
+    @property
+    def openings(self) -> tuple[Tokens, ...]:
+        """Every opening that a tree may have."""
+
+    def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan: ...
+
+    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
+        """A row per question, and in it a logit per option."""
+
+    def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
+        """Each question's prompt, as text and as tokens."""
+
+
+def refuse_images(job: Job) -> None:
+    if job.images:
+        raise InvalidJobError(
+            job.images[0].location,
+            "is an image, and this model reads text only; leave it out, or use an LFM2-VL model",
+        )
+
+
+def check_length(
+    length: int, model_limit: int, caller_limit: int | None, location: Location, image_tokens: int = 0
+) -> None:
+    limit = model_limit if caller_limit is None else min(model_limit, caller_limit)
+    if length > limit:
+        remedy = f", or send fewer or smaller images (they take {image_tokens})" if image_tokens else ""
+        raise PromptTooLongError(
+            location,
+            f"the prompt is {length} tokens long and the limit is {limit}; nothing is ever cut, "
+            f"so shorten the state or the questions{remedy}",
+        )

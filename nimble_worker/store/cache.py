@@ -1,0 +1,104 @@
+"""The local store of built models. A model appears in it whole, by one rename, or not at all."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from nimble_worker.checkpoints.files import OnProgress, ignore_progress
+from nimble_worker.core.errors import CorruptModelError, ModelError, SettingsError
+from nimble_worker.core.logs import log
+from nimble_worker.core.text_files import user_path
+from nimble_worker.graph.builder import Target
+from nimble_worker.store.build import build_model
+from nimble_worker.store.built import MANIFEST_FILE, Manifest, check_files, read_manifest
+from nimble_worker.store.recipe import Recipe
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    return user_path(cache_dir) if cache_dir else platformdirs.user_cache_path("nimble-worker")
+
+
+def built_folder(recipe: Recipe, target: Target, cache_dir: str | None) -> Path:
+    name = re.sub(r"[^\w.+-]", "-", recipe.name)[-64:]
+    return cache_root(cache_dir) / "built" / f"{name}-{target.device}-{target.precision}-{recipe.key(target)}"
+
+
+def cached_build(
+    recipe: Recipe, target: Target, cache_dir: str | None, on_progress: OnProgress
+) -> tuple[Path, Manifest]:
+    folder = built_folder(recipe, target, cache_dir)
+    # A warm cache is only read, so it may be mounted read-only.
+    if manifest := _whole(folder):
+        return folder, manifest
+    with _writing(folder), _lock(folder):
+        if not _whole(folder):
+            log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
+            shutil.rmtree(folder, ignore_errors=True)
+            _publish(folder, lambda draft: build_model(recipe, target, draft, on_progress))
+    return folder, read_manifest(folder)
+
+
+def export_build(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
+    """Build into a new or empty folder of the user's, which may be a mount point."""
+    draft = folder / ".partial"
+    if folder.exists() and (not folder.is_dir() or any(path != draft for path in folder.iterdir())):
+        raise SettingsError(f"--output: {folder} exists and is not an empty folder")
+    with _writing(folder), _draft(draft):
+        build_model(recipe, target, draft, on_progress)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
+            path.rename(folder / path.name)
+
+
+def _whole(folder: Path) -> Manifest | None:
+    if not (folder / MANIFEST_FILE).is_file():
+        return None
+    try:
+        return check_files(folder, ignore_progress)
+    except CorruptModelError as error:
+        log.warning("the cached model is damaged", reason=str(error))
+        return None
+
+
+def _publish(folder: Path, write: Callable[[Path], None]) -> None:
+    with _draft(folder.with_name(folder.name + ".partial")) as draft:
+        write(draft)
+        draft.rename(folder)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """An empty folder that is gone afterwards. One left by a killed build is cleared first."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.with_name(folder.name + ".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.info("waiting for another process that is building the same model")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot build the model in {folder}: {error}") from error

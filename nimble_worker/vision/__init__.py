@@ -1,1 +1,0 @@
-"""From an image's file to the tiles and tokens that a vision model reads."""

@@ -1,0 +1,62 @@
+"""Getting a model ready without loading it, and judging whether there is room to."""
+
+from pathlib import Path
+
+from nimble_worker.checkpoints.files import OnProgress, before_loading
+from nimble_worker.checkpoints.tensors import RandomCheckpoint
+from nimble_worker.core.errors import ModelAccessError
+from nimble_worker.core.settings import ModelSettings
+from nimble_worker.engine.devices import Device, choose_device
+from nimble_worker.engine.memory import memory_free
+from nimble_worker.graph.builder import GraphBuilder
+from nimble_worker.store.build import graphs_for
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
+
+# For the largest job's activations, in each lane. An estimate; CUDA's is Nimble's in the dry run.
+_WORKING_BYTES = {"cpu": 2 * 10**9, "cuda": 3 * 10**9}
+
+
+def prepare(settings: ModelSettings, on_progress: OnProgress) -> bool:
+    """Download, build and check the model. True if it should fit in the memory that is free now."""
+    try:
+        device = choose_device(device_wanted(settings))
+        with before_loading():
+            folder = open_model(settings, device.kind, on_progress).graph_path.parent
+        return _with_working_memory(_size_of(folder), settings, device) <= memory_free(device)
+    except OSError as error:
+        raise ModelAccessError(f"cannot read the model: {error}") from error
+
+
+def precision_of(settings: ModelSettings) -> str:
+    """What `auto` comes to on this machine. A finished model has no choice, and keeps `auto`."""
+    if settings.precision != "auto" or finished_folder(settings):
+        return settings.precision
+    return target_for(recipe_for(settings), settings, choose_device(settings.device).kind).precision
+
+
+def memory_needed(settings: ModelSettings, device: Device) -> int:
+    """An estimate in bytes, which downloads no weights."""
+    return _with_working_memory(built_size(settings, device), settings, device)
+
+
+def built_size(settings: ModelSettings, device: Device) -> int:
+    """The bytes that the built model takes, on disk and on the device."""
+    if folder := finished_folder(settings):
+        return _size_of(folder)
+    return sum(graph.weights.size for graph in graphs_without_weights(settings, device).values())
+
+
+def graphs_without_weights(settings: ModelSettings, device: Device) -> dict[str, GraphBuilder]:
+    """Tensors get their places without being read, so any checkpoint of these shapes will do."""
+    recipe = recipe_for(settings)
+    target = target_for(recipe, settings, device.kind)
+    return graphs_for(recipe.architecture, RandomCheckpoint(), target, range(2), 1024)
+
+
+def _with_working_memory(weights: int, settings: ModelSettings, device: Device) -> int:
+    return weights + settings.lanes * _WORKING_BYTES[device.kind]
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

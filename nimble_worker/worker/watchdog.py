@@ -1,0 +1,115 @@
+"""When a model's run is hung, and when its canary is due. No I/O and no clock."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from nimble_worker.core.timing import Stopwatch, Timing
+
+# How many times slower than the slowest recent one a run may be. Attention is quadratic, and
+# a CPU may be shared.
+_SLOWDOWN = 20
+_PACES_KEPT = 64
+# The share of its deadline again that an interrupted run has, to stop.
+_TIME_TO_STOP = 0.5
+_FAILURES_BEFORE_A_CANARY = 3
+# An idle worker's canaries take at most a hundredth of the device.
+_CANARY_SHARE = 0.01
+_TICKS_BEFORE_IDLE = 4
+
+
+@dataclass(eq=False)
+class Run:
+    """A job inside a scorer, cancelled or not. Its owner keeps the first two fields current."""
+
+    tokens: int = 0
+    is_running: bool = False
+    seconds: float = 0.0
+    hung_at: float = math.inf
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.hung_at < math.inf
+
+
+class Watchdog:
+    """A run past its deadline is first interrupted, and is hung only if it does not stop.
+
+    So a job that is merely slow costs only itself, and the canary judges the worker.
+    """
+
+    def __init__(self, timing: Timing, now: float) -> None:
+        self._timing = timing
+        self._stopwatch = Stopwatch(timing.tick, now)
+        self._runs: set[Run] = set()
+        self._seconds_per_token: deque[float] = deque(maxlen=_PACES_KEPT)
+        self._failures = 0
+        # For how long jobs have waited with none running, and for how long there have been none.
+        self._stalled = self._idle = 0.0
+        self._canary_at = math.inf
+
+    def deadline(self, tokens: int) -> float:
+        """In seconds of running: waiting for a lane does not count."""
+        if not self._seconds_per_token:
+            return self._timing.first_run
+        return self._timing.hung_after + _SLOWDOWN * max(self._seconds_per_token) * max(tokens, 1)
+
+    def opened(self) -> Run:
+        run = Run()
+        self._runs.add(run)
+        self._idle = 0.0
+        return run
+
+    def answered(self, run: Run, seconds: float | None) -> None:
+        """`seconds` is the scorer's own measure, which is finer but includes any suspension."""
+        if seconds is not None:
+            run.seconds = min(seconds, run.seconds + 4 * self._timing.tick)
+        self._seconds_per_token.append(run.seconds / max(run.tokens, 1))
+        self._runs.remove(run)
+        self._stalled = 0.0
+
+    def failed(self, run: Run, *, is_suspicious: bool) -> None:
+        """A cancelled or invalid job says nothing about the worker."""
+        self._failures += is_suspicious
+        if run.is_overdue:
+            # The machine is slower than was thought: the job's next try gets longer.
+            self._seconds_per_token.append(run.seconds / max(run.tokens, 1))
+            self._failures = _FAILURES_BEFORE_A_CANARY
+        self._runs.remove(run)
+
+    def tick(self, now: float) -> list[Run]:
+        """The runs that have just passed their deadline, and are to be interrupted."""
+        step = self._stopwatch.advance(now)
+        running = [run for run in self._runs if run.is_running]
+        self._idle = 0.0 if self._runs else self._idle + step
+        if self._runs:
+            self._stalled = 0.0 if running else self._stalled + step
+        overdue = []
+        for run in running:
+            run.seconds += step
+            if not run.is_overdue and run.seconds > self.deadline(run.tokens):
+                run.hung_at = run.seconds * (1 + _TIME_TO_STOP)
+                overdue.append(run)
+        return overdue
+
+    @property
+    def hang(self) -> str | None:
+        for run in self._runs:
+            if run.seconds > run.hung_at:
+                return f"a run of {run.tokens} tokens hung: it had not stopped after {run.seconds:.0f} s"
+        # By now a canary has been waiting for most of that time.
+        if self._stalled > self._timing.first_run:
+            return f"the model hung: it started no job in {self._stalled:.0f} s"
+        return None
+
+    @property
+    def is_canary_due(self) -> bool:
+        if self._failures >= _FAILURES_BEFORE_A_CANARY or self._stalled > self._timing.hung_after:
+            return True
+        is_idle = self._idle >= _TICKS_BEFORE_IDLE * self._timing.tick
+        return is_idle and self._stopwatch.seconds >= self._canary_at
+
+    def canary_passed(self, seconds: float) -> None:
+        """`seconds` is how long it had the device."""
+        self._failures = 0
+        self._canary_at = self._stopwatch.seconds + max(self._timing.canary_interval, seconds / _CANARY_SHARE)

@@ -1,0 +1,145 @@
+import asyncio
+import json
+from concurrent.futures import Future
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from nimble_worker import Classifier
+from nimble_worker.agent.monitoring import Monitor
+from nimble_worker.agent.monitoring.busy_time import BusyTime
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.job import job_from
+from nimble_worker.core.question_sets import questions_document
+from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, Usage
+from nimble_worker.core.scorer import Trace
+from nimble_worker.core.settings import Settings
+from nimble_worker.store.resolve import open_layout
+from nimble_worker.worker.observer import Health
+
+FINGERPRINT = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x"))
+READY = Health(connected=True, slots_offered=2, slots_busy=1, model='a "model"\n', fingerprint=FINGERPRINT)
+ROUTING = {"team": {"type": "choice", "criteria": ["billing", "sales"]}, "urgent": {"type": "noul"}}
+
+
+def monitor_with(**settings):
+    return Monitor(Settings(metrics_addr="127.0.0.1:0", **settings))
+
+
+def get(monitor, vitals, *routes):
+    async def ask():
+        async with monitor.serving(lambda: vitals), httpx.AsyncClient(trust_env=False) as client:
+            return [await client.get(monitor.url + route) for route in routes]
+
+    return asyncio.run(ask())
+
+
+def scrape(monitor, vitals=READY):
+    (reply,) = get(monitor, vitals, "/metrics")
+    samples = (sample for family in text_string_to_metric_families(reply.text) for sample in family.samples)
+    return {(sample.name, *dict(sorted(sample.labels.items())).values()): sample.value for sample in samples}
+
+
+def answer(monitor, questions, answers):
+    ticket = Future()
+    monitor.observer.job_submitted(job_from({"state": "secret", "questions": questions}), ticket, 1)
+    ticket.set_result(
+        Result(model="m", answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
+    )
+
+
+@pytest.mark.parametrize(
+    ("vitals", "health", "ready", "reason"),
+    [
+        (READY, 200, 200, None),
+        (Health(), 200, 503, "not connected to the balancer"),
+        (Health(connected=True), 200, 503, "no model is loaded"),
+        (Health(connected=True, model="m"), 200, 503, "offering no slots"),
+        (Health(fault="a run hung", connected=True, slots_offered=2), 503, 503, "a run hung"),
+    ],
+)
+def test_only_a_fault_fails_health_and_only_slots_pass_readiness(vitals, health, ready, reason):
+    replies = get(monitor_with(), vitals, "/health", "/ready")
+    assert [reply.status_code for reply in replies] == [health, ready]
+    assert replies[1].json().get("reason") == reason
+
+
+def test_the_vitals_and_events_are_exposed():
+    monitor = monitor_with()
+    for event in ("reconnected", "reconnected", "canary_failed"):
+        monitor.observer.happened(event)
+    for outcome in ("ok", "invalid_job", "something new"):
+        monitor.observer.job_ended(outcome, 0.25)
+    expected = {
+        ("nimble_reconnects_total",): 2,
+        ("nimble_canary_runs_total", "failed"): 1,
+        ("nimble_canary_runs_total", "ok"): 0,
+        ("nimble_jobs_total", "invalid_job"): 1,
+        ("nimble_jobs_total", "internal_error"): 1,
+        ("nimble_job_duration_seconds_sum",): 0.25,
+        ("nimble_slots_offered",): 2,
+        ("nimble_slots_busy",): 1,
+        ("nimble_model_info", "x", FINGERPRINT.id, READY.model, "x"): 1,
+    }
+    assert expected.items() <= scrape(monitor).items()
+
+
+def test_answers_are_counted_by_name_only_for_a_watched_set(tmp_path):
+    (tmp_path / "routing.json").write_text(json.dumps(ROUTING))
+    monitor = monitor_with(watch_questions=[str(tmp_path / "routing.json")])
+    answers = {
+        "team": ChoiceAnswer(choice="sales", confidence=0.5, probabilities={"billing": 0.25, "sales": 0.75}),
+        "urgent": NoulAnswer(noul=0.125, review=True),
+    }
+    answer(monitor, ROUTING | {"urgent": {"type": "noul", "threshold": 0.9}}, answers)
+    answer(monitor, ROUTING | {"urgent": {"type": "noul", "instructions": "Reworded?"}}, answers)
+    answer(monitor, {"secret": {"type": "noul"}}, {"secret": NoulAnswer(noul=1)})
+    samples = scrape(monitor)
+    assert {key[1:]: count for key, count in samples.items() if key[0] == "nimble_answers_total"} == {
+        ("billing", "team", "routing"): 0,
+        ("sales", "team", "routing"): 1,
+        ("false", "urgent", "routing"): 1,
+        ("true", "urgent", "routing"): 0,
+    }
+    assert samples["nimble_answer_confidence_sum", "noul"] == 0.75 + 0.75 + 1
+    assert samples["nimble_answers_for_review_total",] == 2
+    assert "secret" not in str(samples)
+
+
+def test_tokens_computed_and_saved_add_up_to_a_whole_prompt_for_each_question(tiny_llama):
+    job = job_from({"state": "The parcel is late.", "questions": questions_document("triage")})
+    prompts = [tokens for _, tokens in open_layout(Settings(model=str(tiny_llama))).prompts(job)]
+    monitor = monitor_with()
+    with Classifier(tiny_llama, device="cpu") as classifier:
+        monitor.observer.job_submitted(job, classifier.submit(job), 1)
+    samples = scrape(monitor)
+    computed, saved = samples["nimble_tokens_computed_total",], samples["nimble_tokens_saved_total",]
+    assert computed + saved == sum(map(len, prompts))
+    assert 0 < computed < saved / 2
+    assert samples["nimble_device_busy_seconds_total",] == samples["nimble_job_run_seconds_sum",] > 0
+    assert samples["nimble_job_queue_seconds_count",] == samples["nimble_job_tokenize_seconds_count",] == 1
+
+
+def test_busy_time_counts_a_run_as_it_goes_by_its_lanes_share_and_never_falls():
+    busy, running, waiting = BusyTime(), Trace(run_started_at=10.0), Trace()
+    busy.open(running, 2)
+    busy.open(waiting, 2)
+    assert busy.seconds(16.0) == 3
+    running.run_ended_at = 15.0
+    busy.close(running, 17.0)
+    busy.close(waiting, 17.0)
+    assert busy.seconds(100.0) == 3
+    busy.open(Trace(run_started_at=100.0), 1)
+    assert busy.seconds(101.0) == 3.5
+
+
+def test_a_setting_that_cannot_work_is_refused_at_the_start(tmp_path):
+    (tmp_path / "triage.json").write_text(json.dumps(ROUTING))
+    with pytest.raises(SettingsError, match="two different sets are called triage"):
+        monitor_with(questions="triage", watch_questions=[str(tmp_path / "triage.json")])
+    with pytest.raises(SettingsError, match="set --metrics-addr"):
+        Monitor(Settings(watch_questions=["triage"]))
+    taken = monitor_with()
+    with pytest.raises(SettingsError, match="metrics_addr: cannot listen"):
+        Monitor(Settings(metrics_addr=taken.url.removeprefix("http://")))

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from nimble_worker.chat.conversations import chat_job_from
+from nimble_worker.chat.schemas import schema_questions
+from nimble_worker.core.errors import InvalidJobError
+from nimble_worker.core.question_sets import load_questions
+from nimble_worker.core.result import Fingerprint, Result, Usage
+
+JOB = json.dumps({"state": "hello", "questions": {"own": {"type": "noul"}}})
+DEFAULTS = load_questions("sentiment")
+FORM = schema_questions({"properties": {"urgent": {"type": "boolean"}}})
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+RESULT = Result(
+    model="m",
+    answers={},
+    usage=Usage(input_tokens=1),
+    fingerprint=Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x")),
+)
+
+
+def said(content, role="user"):
+    return {"role": role, "content": content}
+
+
+def test_a_job_keeps_its_own_questions():
+    exchange = chat_job_from([said(JOB)], questions=DEFAULTS)
+    assert (exchange.job.state, exchange.job.questions[0].id) == ("hello", "own")
+    assert exchange.reply(RESULT) == RESULT.to_json()
+
+
+@pytest.mark.parametrize("text", ["Lovely.", '{"state": "CA", "city": "Fresno"}', "{unclosed"])
+def test_any_other_text_gets_the_default_questions(text):
+    job = chat_job_from([said(text)], questions=DEFAULTS).job
+    assert (job.state, job.questions) == (text, DEFAULTS)
+
+
+def test_messages_that_were_not_read_are_reported():
+    messages = [said("Be kind.", "system"), said("Hi"), said("Hello!", "assistant"), said("Lovely.")]
+    exchange = chat_job_from(messages, questions=DEFAULTS)
+    assert exchange.job.state == "Lovely."
+    assert json.loads(exchange.reply(RESULT))["warnings"] == [
+        "messages: only the last user message was read, not the other 3"
+    ]
+
+
+def test_with_a_schema_every_message_is_read():
+    parts = [{"type": "text", "text": "It broke."}, {"type": "text", "text": "Help!"}]
+    call = {"role": "assistant", "content": None, "tool_calls": ["look_up"]}
+    assert chat_job_from([said("Triage.", "system"), said(parts), call], form=FORM).job.state == (
+        'system: Triage.\nuser: It broke.\nHelp!\nassistant: ["look_up"]'
+    )
+    assert chat_job_from([said("It broke.")], form=FORM).job.state == "It broke."
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "says"),
+    [
+        ([said("Lovely.")], {}, r"messages\[0\]\.content: is plain text.*--questions"),
+        ([said(JOB[:-1])], {"questions": DEFAULTS}, "not valid JSON"),
+        ([said(JOB)], {"form": FORM}, "without a schema"),
+        ([said([IMAGE]), said(JOB)], {}, r"messages\[0\]\.content\[0\]: is an image"),
+        ([said([{"type": "input_audio"}])], {"form": FORM}, "neither text nor an image"),
+        ([said("Hi", "system")], {"form": FORM}, "no user message"),
+        ([said("Hi"), said(" ")], {"form": FORM}, r"messages\[1\]\.content: is blank"),
+    ],
+)
+def test_a_conversation_that_cannot_be_scored_as_it_stands_is_refused(messages, options, says):
+    with pytest.raises(InvalidJobError, match=says):
+        chat_job_from(messages, **options)

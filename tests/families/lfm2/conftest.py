@@ -1,0 +1,3 @@
+from tests.images.conftest import layout
+
+__all__ = ["layout"]
