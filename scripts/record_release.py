@@ -6,6 +6,9 @@
 Run it only to pin something more. A test that fails there is mended in the package.
 """
 
+# The imports of nimble_worker name the modules of that commit, which need not exist here.
+# ruff: noqa: I001
+
 import argparse
 import json
 import os
@@ -52,12 +55,12 @@ def emptied(folder):
 
 
 def record_builds(scratch, cache):
-    from nimble_worker.core.settings import ModelSettings
-    from nimble_worker.families.registry import GRAPH_REVISION
-    from nimble_worker.graph.builder import Target
-    from nimble_worker.store.cache import built_folder
-    from nimble_worker.store.recipe import recipe_for
-    from nimble_worker.store.resolve import target_for
+    from nimble_worker.graphs.builder import Target
+    from nimble_worker.graphs.families import GRAPH_REVISION
+    from nimble_worker.models.recipe import recipe_for
+    from nimble_worker.models.resolve import target_for
+    from nimble_worker.models.store import built_folder
+    from nimble_worker.settings import ModelSettings
     from tests.released import builds
 
     folders = {name: builds.pull(settings, cache) for name, settings in builds.BUILDS.items()}
@@ -129,7 +132,7 @@ def record_folders(scratch, cache):
 
 def record_settings(scratch, cache):
     import nimble_worker
-    from nimble_worker.core.settings import load_settings
+    from nimble_worker.settings import load_settings
     from tests.released import stored
 
     for name in ("cpu.toml", "gpu.toml"):
@@ -155,7 +158,7 @@ def record_reports(scratch, cache):
 
 
 def record_batches(scratch, cache):
-    from nimble_worker.batch.output import Output
+    from nimble_worker.bulk.output import Output
     from tests.released import stored
     from tests.released.rig import run
 
