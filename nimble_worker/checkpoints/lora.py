@@ -15,16 +15,26 @@ _PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(rf"{re.escape(_PEFT_PREFIX)}(.+)\.lora_[AB]\.weight")
 # No job reaches these parts of a model, so an adapter's changes to them do not matter.
 _NEVER_RUN = ("model.visual.", "mtp.")
-# Each of these makes the adapter more than W + scale * B A on the published weights.
-_UNSUPPORTED = (
-    "use_dora", "use_qalora", "fan_in_fan_out", "lora_bias", "layer_replication", "alora_invocation_tokens",
-)  # fmt: skip
-_REWRITES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The settings that may have any value while the adapter stays W + scale * B A on the published weights.
+_ACCEPTED = {
+    # Labels.
+    "peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping",
+    # The scale.
+    "lora_alpha", "alpha_pattern", "use_rslora",
+    # These show in the tensors, each of which is merged or refused.
+    "r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "bias", "modules_to_save",
+    # Read only in training, or only under a setting that is refused.
+    "inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size",
+    "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config",
+}  # fmt: skip
+# peft's other initialisations rewrite the base weights.
+_ACCEPTED_INITS = ("true", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class MergedCheckpoint:
     def __init__(self, base: Checkpoint, adapter: SafetensorsCheckpoint, config: Mapping[str, Any]) -> None:
-        _check_supported(config)
+        check_adapter(config)
         self._base, self._adapter, self._config = base, adapter, config
         self._shapes = adapter.shapes
         self._modules = set()
@@ -84,13 +94,16 @@ class MergedCheckpoint:
             ) from error
 
 
-def _check_supported(config: Mapping[str, Any]) -> None:
+def check_adapter(config: Mapping[str, Any]) -> None:
+    """Refuses an `adapter_config.json` with any setting in use that is not known to merge exactly."""
     if config.get("peft_type", "LORA") != "LORA":
         raise ModelError(f"the adapter is of type {config['peft_type']}; only LORA can be merged")
-    found = [key for key in _UNSUPPORTED if config.get(key)]
-    if str(config.get("init_lora_weights")).lower().startswith(_REWRITES_THE_BASE):
-        found.append(f"init_lora_weights={config['init_lora_weights']}")
-    if found:
-        raise ModelError(
-            f"the adapter uses {found[0]}; merge it with peft first, and name the result as the model"
+    for key, value in config.items():
+        is_accepted = (
+            str(value).lower() in _ACCEPTED_INITS if key == "init_lora_weights" else key in _ACCEPTED
         )
+        # peft saves every setting, and those not in use as null, false or empty.
+        if value and not is_accepted:
+            raise ModelError(
+                f"the adapter uses {key}={value}; merge it with peft first, and name the result as the model"
+            )
