@@ -4,18 +4,9 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import typer
-
-from nimble_worker.cli.endpoint_options import (
-    BearerTokenFile,
-    ManagementAddr,
-    TlsCaFile,
-    TlsCertFile,
-    TlsKeyFile,
-)
-from nimble_worker.cli.options import with_settings
+from nimble_worker.cli.options import JOB_DEADLINE, EndpointFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.agent.agent import Agent
@@ -29,45 +20,23 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-@with_settings
+@with_settings(EndpointFlags)
 def agent(
     settings: "Settings",
-    management_addr: ManagementAddr = None,
-    slots: Annotated[
-        int | None, typer.Option(metavar="N", help="Jobs to accept at once. Default: one more than --lanes.")
-    ] = None,
-    name: Annotated[
-        str | None, typer.Option(help="This agent's name in Paddler. Default: the host's.")
-    ] = None,
-    questions: Annotated[
-        str | None,
-        typer.Option("--questions", "-q", metavar="SET|FILE", help="What to ask of a plain-text prompt."),
-    ] = None,
-    job_deadline_seconds: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="How long a job may wait and run. Default: 300.")
-    ] = None,
-    drain_grace_seconds: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="How long open jobs have after SIGTERM. Default: 25."),
-    ] = None,
-    allow_model: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PATTERN",
-            help="A model that the balancer may ask for, such as 'acme/*'. Repeatable. Default: any.",
-        ),
-    ] = None,
-    metrics_addr: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics, /health and /ready.")
-    ] = None,
-    watch_questions: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SET|FILE", help="A question set whose answers /metrics counts. Repeatable."),
-    ] = None,
-    tls_ca_file: TlsCaFile = None,
-    tls_cert_file: TlsCertFile = None,
-    tls_key_file: TlsKeyFile = None,
-    bearer_token_file: BearerTokenFile = None,
+    slots: int | None = flag("N", "Jobs to accept at once. Default: one more than --lanes."),
+    name: str | None = flag(None, "This agent's name in Paddler. Default: the host's."),
+    questions: str | None = flag("SET|FILE", "What to ask of a plain-text prompt.", "--questions", "-q"),
+    job_deadline_seconds: float | None = JOB_DEADLINE,
+    drain_grace_seconds: float | None = flag(
+        "SECONDS", "How long open jobs have after SIGTERM. Default: 25."
+    ),
+    allow_model: list[str] | None = flag(
+        "PATTERN", "A model that the balancer may ask for, such as 'acme/*'. Repeatable. Default: any."
+    ),
+    metrics_addr: str | None = flag("HOST:PORT", "Where to serve /metrics, /health and /ready."),
+    watch_questions: list[str] | None = flag(
+        "SET|FILE", "A question set whose answers /metrics counts. Repeatable."
+    ),
 ) -> None:
     """Join a Paddler balancer and answer its jobs."""
     for number in _STOP_SIGNALS:

@@ -2,12 +2,11 @@
 
 import sys
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from nimble_worker.cli import bulk_options as flags
-from nimble_worker.cli.options import Questions, with_settings
+from nimble_worker.cli.options import FileFlags, FleetFlags, Questions, flag, switch, with_settings
 from nimble_worker.core.errors import FingerprintMismatchError, NimbleError, SettingsError
 
 if TYPE_CHECKING:
@@ -17,46 +16,28 @@ if TYPE_CHECKING:
 SOME_ROWS_FAILED, INTERRUPTED = 3, 130
 
 
-@with_settings
+@with_settings()
 def batch(
     settings: "Settings",
-    source: flags.InputFile,
+    file: FileFlags,
+    fleet: FleetFlags,
+    source: str = typer.Argument(
+        metavar="INPUT",
+        help="CSV, TSV, Excel, Parquet, JSON, JSON Lines, lines of text, or - for standard input.",
+    ),
     questions: Questions = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help=".jsonl, .csv, .tsv, .xlsx or .parquet. Default: standard output.",
-        ),
-    ] = None,
-    output_format: Annotated[
-        str | None,
-        typer.Option(metavar="FORMAT", help="One of those. Default: the output's ending, or jsonl."),
-    ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the output, if it exists.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output, if it exists.")] = False,
-    logits: Annotated[
-        bool, typer.Option("--logits", help="Add each option's raw logit to JSON Lines.")
-    ] = False,
-    text_columns: flags.TextColumns = None,
-    image_columns: flags.ImageColumns = None,
-    input_format: flags.Format = None,
-    encoding: flags.Encoding = None,
-    delimiter: flags.Delimiter = None,
-    sheet: flags.Sheet = None,
-    header_row: flags.HeaderRow = None,
-    no_quotes: flags.NoQuotes = False,
-    balancer: flags.Balancer = None,
-    management_addr: flags.ManagementAddr = None,
-    max_in_flight: flags.MaxInFlight = None,
-    max_wait: flags.MaxWait = None,
+    target: str | None = flag(
+        "FILE", ".jsonl, .csv, .tsv, .xlsx or .parquet. Default: standard output.", "--output", "-o"
+    ),
+    output_format: str | None = flag("FORMAT", "One of those. Default: the output's ending, or jsonl."),
+    resume: bool = switch("--resume", "Go on with the output, if it exists."),
+    overwrite: bool = switch("--overwrite", "Replace the output, if it exists."),
+    logits: bool = switch("--logits", "Add each option's raw logit to JSON Lines."),
 ) -> None:
     """Answer questions about every row of a file, on this machine or on a fleet."""
     from nimble_worker.batch.row_jobs import RowJobs
     from nimble_worker.batch.run import open_output
-    from nimble_worker.batch.table import ReadOptions, open_table
+    from nimble_worker.batch.table import open_table
     from nimble_worker.cli.batch_summary import print_summary
     from nimble_worker.core.question_sets import BUILT_IN, load_questions
 
@@ -65,14 +46,13 @@ def batch(
     if resume and overwrite:
         raise SettingsError("give --resume or --overwrite, not both")
     asked = load_questions(settings.questions)
-    options = ReadOptions(input_format, encoding, delimiter, sheet, header_row, no_quotes)
-    texts, images = text_columns or [], image_columns or []
-    with open_table(source, options, [*texts, *images]) as table:
+    texts, images = file.text_columns or [], file.image_columns or []
+    with open_table(source, file.read_options(), [*texts, *images]) as table:
         jobs = RowJobs(table, asked, texts, images, logits=logits)
         on_existing: OnExisting = "resume" if resume else "overwrite" if overwrite else None
         with open_output(jobs, target, output_format, on_existing) as output:
             try:
-                footer = _run(settings, output, max_wait)
+                footer = _run(settings, output, fleet.max_wait)
             except (KeyboardInterrupt, NimbleError) as stop:
                 if output.can_resume:
                     done = f"{output.summary.rows:,} of {table.total:,} rows"

@@ -1,49 +1,31 @@
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from nimble_worker.cli.options import AsJson, Questions, with_settings
+from nimble_worker.cli.options import AsJson, Questions, flag, panel, switch, with_settings
 from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
-_SIZING = "Sizing a fleet"
+_sizing = panel("Sizing a fleet")
 
 
-@with_settings
+@with_settings()
 def bench(
     settings: "Settings",
     question_set: Questions = None,
-    words: Annotated[int, typer.Option(min=1, max=10**6, help="The length of each job's text.")] = 50,
-    shape: Annotated[
-        str | None, typer.Option(metavar="P+QxB", help="Token ids instead of text, such as 592+5x24.")
-    ] = None,
-    random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="The model's real shapes, with no download.")
-    ] = False,
-    url: Annotated[
-        str | None, typer.Option(help="Measure this /v1/systemone server. Its key: TYPESAFE_API_KEY.")
-    ] = None,
-    clients: Annotated[
-        int | None,
-        typer.Option(min=1, max=1024, help="Jobs in flight at saturation. Default: 2 a lane, or 8."),
-    ] = None,
-    seconds: Annotated[
-        float, typer.Option(min=0.01, max=86_400, help="The least length of each phase.")
-    ] = 10,
-    jobs: Annotated[int, typer.Option(min=1, help="The least number of jobs in each phase.")] = 20,
-    jobs_per_day: Annotated[
-        int | None,
-        typer.Option(min=1, help="Say how many machines this load needs.", rich_help_panel=_SIZING),
-    ] = None,
-    p95_ms: Annotated[
-        float | None, typer.Option(min=0.001, max=1e9, help="The latency to keep.", rich_help_panel=_SIZING)
-    ] = None,
-    peak_factor: Annotated[
-        float, typer.Option(min=1, max=1e6, help="The peak rate over the mean.", rich_help_panel=_SIZING)
-    ] = 3,
+    words: int = flag(None, "The length of each job's text.", default=50, min=1, max=10**6),
+    shape: str | None = flag("P+QxB", "Token ids instead of text, such as 592+5x24."),
+    random_weights: bool = switch("--random-weights", "The model's real shapes, with no download."),
+    url: str | None = flag(None, "Measure this /v1/systemone server. Its key: TYPESAFE_API_KEY."),
+    clients: int | None = flag(
+        None, "Jobs in flight at saturation. Default: 2 a lane, or 8.", min=1, max=1024
+    ),
+    seconds: float = flag(None, "The least length of each phase.", default=10, min=0.01, max=86_400),
+    jobs: int = flag(None, "The least number of jobs in each phase.", default=20, min=1),
+    jobs_per_day: int | None = _sizing(None, "Say how many machines this load needs.", min=1),
+    p95_ms: float | None = _sizing(None, "The latency to keep.", min=0.001, max=1e9),
+    peak_factor: float = _sizing(None, "The peak rate over the mean.", default=3, min=1, max=1e6),
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput and memory, on this machine or of a server."""

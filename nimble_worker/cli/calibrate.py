@@ -1,40 +1,24 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from nimble_worker.cli import bulk_options as flags
 from nimble_worker.cli.batch import SOME_ROWS_FAILED
-from nimble_worker.cli.labelled_runs import LabelColumns, LabelledFiles, read_rows, run_with
-from nimble_worker.cli.options import AsJson, Questions, with_settings
+from nimble_worker.cli.labelled_runs import read_rows, run_with
+from nimble_worker.cli.options import AsJson, FleetFlags, LabelledFileFlags, flag, switch, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings
+@with_settings()
 def calibrate(
     settings: "Settings",
-    files: LabelledFiles,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The file for --calibration.")
-    ],
-    questions: Questions = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")] = False,
+    dataset: LabelledFileFlags,
+    fleet: FleetFlags,
+    output: Path = flag("FILE", "The file for --calibration.", "--output", "-o", default=...),
+    overwrite: bool = switch("--overwrite", "Replace an existing output."),
     as_json: AsJson = False,
-    text_columns: flags.TextColumns = None,
-    image_columns: flags.ImageColumns = None,
-    label_columns: LabelColumns = None,
-    format: flags.Format = None,
-    encoding: flags.Encoding = None,
-    delimiter: flags.Delimiter = None,
-    sheet: flags.Sheet = None,
-    header_row: flags.HeaderRow = None,
-    no_quotes: flags.NoQuotes = False,
-    balancer: flags.Balancer = None,
-    management_addr: flags.ManagementAddr = None,
-    max_in_flight: flags.MaxInFlight = None,
-    max_wait: flags.MaxWait = None,
 ) -> None:
     """Fit probabilities to your labels, and show the change on rows that the fit did not see."""
     from nimble_worker.cli.quality_tables import print_calibration, print_json
@@ -47,12 +31,9 @@ def calibrate(
     from nimble_worker.store.resolve import origin_of
 
     output = user_path(output)
-    if check_output(output, "--output", [*files, settings.questions]) and not overwrite:
+    if check_output(output, "--output", [*dataset.files, settings.questions]) and not overwrite:
         raise SettingsError(f"--output: {output} exists; --overwrite replaces it")
-    labelled = read_rows(
-        settings, files, questions, (text_columns, image_columns, label_columns), format=format,
-        encoding=encoding, delimiter=delimiter, sheet=sheet, header_row=header_row, no_quotes=no_quotes,
-    )  # fmt: skip
+    labelled = read_rows(settings, dataset)
     calibrating.check_enough(labelled)
 
     origin = None if settings.balancer else origin_of(settings)
@@ -63,7 +44,7 @@ def calibrate(
 
         # Fitting again must not move those workers to another precision.
         changes["precision"] = precision_of(settings)
-    run = run_with(settings.model_copy(update=changes), labelled, max_wait)
+    run = run_with(settings.model_copy(update=changes), labelled, fleet.max_wait)
     calibration, report = calibrating.calibrate(run)
     texts = calibrating.remembered_texts(run)
     # On a fleet the fit is held against the workers' calibration, which an empty file would undo.

@@ -1,30 +1,23 @@
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from nimble_worker.cli.options import AsJson, ImageFiles, JobFile, Questions, Text, with_settings
+from nimble_worker.cli.options import AsJson, JobFlags, switch, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings
+@with_settings()
 def classify(
     settings: "Settings",
-    text: Text = None,
-    question_set: Questions = None,
-    image_files: ImageFiles = None,
-    job_file: JobFile = None,
+    given: JobFlags,
     as_json: AsJson = False,
-    logits: Annotated[
-        bool, typer.Option("--logits", help="Add each option's raw logit to the JSON.")
-    ] = False,
+    logits: bool = switch("--logits", "Add each option's raw logit to the JSON."),
 ) -> None:
     """Answer questions about a text or images, on this machine."""
     from nimble_worker.cli.inputs import read_job
 
-    job = read_job(text, question_set, job_file, image_files)
+    job = read_job(given)
 
     from nimble_worker.cli.progress import loading_progress
     from nimble_worker.cli.table import print_result

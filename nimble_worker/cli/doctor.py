@@ -4,14 +4,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from nimble_worker.cli.endpoint_options import (
-    BearerTokenFile,
-    ManagementAddr,
-    TlsCaFile,
-    TlsCertFile,
-    TlsKeyFile,
-)
-from nimble_worker.cli.options import AsJson, with_settings
+from nimble_worker.cli.options import AsJson, EndpointFlags, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
@@ -20,16 +13,8 @@ if TYPE_CHECKING:
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "fault": "red"}
 
 
-@with_settings
-def doctor(
-    settings: "Settings",
-    management_addr: ManagementAddr = None,
-    as_json: AsJson = False,
-    tls_ca_file: TlsCaFile = None,
-    tls_cert_file: TlsCertFile = None,
-    tls_key_file: TlsKeyFile = None,
-    bearer_token_file: BearerTokenFile = None,
-) -> None:
+@with_settings(EndpointFlags)
+def doctor(settings: "Settings", as_json: AsJson = False) -> None:
     """Check that a worker with these settings could run here, and say how to repair each fault."""
     import json
     from dataclasses import asdict

@@ -1,48 +1,31 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from nimble_worker.cli import bulk_options as flags
 from nimble_worker.cli.batch import SOME_ROWS_FAILED
-from nimble_worker.cli.labelled_runs import LabelColumns, LabelledFiles, read_rows, run_with
-from nimble_worker.cli.options import AsJson, Questions, with_settings
+from nimble_worker.cli.labelled_runs import read_rows, run_with
+from nimble_worker.cli.options import AsJson, FleetFlags, LabelledFileFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings
+@with_settings()
 def evaluate(
     settings: "Settings",
-    files: LabelledFiles,
-    questions: Questions = None,
-    target_accuracy: Annotated[
-        str, typer.Option(metavar="SHARE", help="How accurate the automated answers must be: 0.95 or 95%.")
-    ] = "0.95",
-    against: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="OTHER",
-            help="Compare with a model, a precision, a calibration file, uncalibrated, or SETTING=VALUE. "
-            "Repeat it to change several.",
-        ),
-    ] = None,
-    report: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Write a page with charts.")] = None,
+    dataset: LabelledFileFlags,
+    fleet: FleetFlags,
+    target_accuracy: str = flag(
+        "SHARE", "How accurate the automated answers must be: 0.95 or 95%.", default="0.95"
+    ),
+    against: list[str] | None = flag(
+        "OTHER",
+        "Compare with a model, a precision, a calibration file, uncalibrated, or SETTING=VALUE. "
+        "Repeat it to change several.",
+    ),
+    report: Path | None = flag("OUT.html", "Write a page with charts."),
     as_json: AsJson = False,
-    text_columns: flags.TextColumns = None,
-    image_columns: flags.ImageColumns = None,
-    label_columns: LabelColumns = None,
-    format: flags.Format = None,
-    encoding: flags.Encoding = None,
-    delimiter: flags.Delimiter = None,
-    sheet: flags.Sheet = None,
-    header_row: flags.HeaderRow = None,
-    no_quotes: flags.NoQuotes = False,
-    balancer: flags.Balancer = None,
-    management_addr: flags.ManagementAddr = None,
-    max_in_flight: flags.MaxInFlight = None,
-    max_wait: flags.MaxWait = None,
 ) -> None:
     """Hold answers against your labels, and find the threshold above which to automate."""
     from nimble_worker.cli.quality_tables import print_evaluation, print_json
@@ -59,20 +42,17 @@ def evaluate(
     calibrations = [side.calibration for side in sides if side.calibration and not side.balancer]
     if report:
         report = user_path(report)
-        old = check_output(report, "--report", [*files, settings.questions, *calibrations])
+        old = check_output(report, "--report", [*dataset.files, settings.questions, *calibrations])
         if old and page.MARK not in old:
             raise SettingsError(f"--report: {report} exists, and is not an earlier report; name another file")
-    labelled = read_rows(
-        settings, files, questions, (text_columns, image_columns, label_columns), format=format,
-        encoding=encoding, delimiter=delimiter, sheet=sheet, header_row=header_row, no_quotes=no_quotes,
-    )  # fmt: skip
+    labelled = read_rows(settings, dataset)
     for calibration in calibrations:
         labelled.notes.extend(cautions(user_path(calibration), labelled))
     if settings.balancer and settings.calibration:
         labelled.notes.append("--calibration was not applied: a fleet answers with its workers' own.")
 
-    # The other side goes first, so that a slip in --against does not cost a whole run.
-    *second, first = [run_with(side, labelled, max_wait) for side in reversed(sides)]
+    # The other side goes first, so that a typo in --against does not cost a whole run.
+    *second, first = [run_with(side, labelled, fleet.max_wait) for side in reversed(sides)]
     found = evaluation.evaluate(first, target, *second)
     try:
         (print_json if as_json else print_evaluation)(found)

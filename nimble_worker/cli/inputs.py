@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from nimble_worker.cli.options import JobFlags
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.images import MAX_IMAGE_BYTES, local_images
 from nimble_worker.core.job import Job, job_from, parse_job
@@ -15,10 +15,9 @@ from nimble_worker.core.text_files import decode_text, read_text
 _IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
 
-def read_job(
-    text: str | None, questions: str | None, job_file: str | None, image_files: Sequence[str] | None = None
-) -> Job:
-    image_files = image_files or ()
+def read_job(given: JobFlags) -> Job:
+    text, questions, job_file = given.text, given.question_set, given.job_file
+    image_files = given.image_files or ()
     if [text, job_file, *image_files].count("-") > 1:
         raise SettingsError("standard input can be read only once, so give - only once")
     images = local_images(_piped_image() if file == "-" else file for file in image_files)

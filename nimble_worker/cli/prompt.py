@@ -1,25 +1,18 @@
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from nimble_worker.cli.options import AsJson, ImageFiles, JobFile, Questions, Text, with_settings
+from nimble_worker.cli.options import AsJson, JobFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings
+@with_settings()
 def prompt(
     settings: "Settings",
-    text: Text = None,
-    question_set: Questions = None,
-    image_files: ImageFiles = None,
-    job_file: JobFile = None,
-    tokenizer: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A tokenizer.json to use instead of the model's.")
-    ] = None,
+    given: JobFlags,
+    tokenizer: Path | None = flag("FILE", "A tokenizer.json to use instead of the model's."),
     as_json: AsJson = False,
 ) -> None:
     """Print what the model would read for each question. Needs no weights."""
@@ -27,7 +20,7 @@ def prompt(
     from nimble_worker.cli.terminal import printable
     from nimble_worker.store.resolve import open_layout
 
-    job = read_job(text, question_set, job_file, image_files)
+    job = read_job(given)
     rows = open_layout(settings, tokenizer).prompts(job)
     if as_json:
         print(json.dumps({"prompts": [row for row, _ in rows], "token_ids": [ids for _, ids in rows]}))

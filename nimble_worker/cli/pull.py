@@ -1,22 +1,17 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from nimble_worker.cli.options import with_settings
+from nimble_worker.cli.options import flag, with_settings
 from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings
+@with_settings()
 def pull(
     settings: "Settings",
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write a folder that can be carried to another machine."),
-    ] = None,
+    output: Path | None = flag("DIR", "Write a folder that can be carried to another machine."),
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress

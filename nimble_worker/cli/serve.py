@@ -4,11 +4,9 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-import typer
-
-from nimble_worker.cli.options import with_settings
+from nimble_worker.cli.options import JOB_DEADLINE, flag, panel, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.scorer import Scorer
@@ -16,51 +14,29 @@ if TYPE_CHECKING:
     from nimble_worker.server.backend import Backend
     from nimble_worker.server.server import Server
 
-
-def _access(text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Access")
+_access = panel("Access")
 
 
-@with_settings
+@with_settings()
 def serve(
     settings: "Settings",
-    addr: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. Default: 127.0.0.1:8070.")
-    ] = None,
-    balancer: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Load no model: send jobs to this Paddler inference address. Repeatable.",
-        ),
-    ] = None,
-    max_in_flight: Annotated[
-        int | None, typer.Option(metavar="N", help="Jobs out with the balancers at once. Default: 64.")
-    ] = None,
-    outage_seconds: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="How long jobs wait for a fleet that is down. Default: 15."),
-    ] = None,
-    questions: Annotated[
-        str | None,
-        typer.Option("--questions", "-q", metavar="SET|FILE", help="What to ask of a plain chat message."),
-    ] = None,
-    max_queue: Annotated[
-        int | None, typer.Option(metavar="N", help="Jobs that may wait; more are refused. Default: 128.")
-    ] = None,
-    job_deadline_seconds: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="How long a job may wait and run. Default: 300.")
-    ] = None,
-    api_key: Annotated[
-        str | None, _access("The key that clients must send. Other users can see a flag.", metavar="KEY")
-    ] = None,
-    api_key_file: Annotated[str | None, _access("A file of keys, one on each line.", metavar="FILE")] = None,
-    allow_unauthenticated: Annotated[
-        bool | None, _access("Serve beyond loopback with no key.", "--allow-unauthenticated")
-    ] = None,
-    cors_origins: Annotated[
-        str | None, _access("Web origins that may call the API, with commas between.", metavar="ORIGINS")
-    ] = None,
+    addr: str | None = flag("HOST:PORT", "Where to listen. Default: 127.0.0.1:8070."),
+    balancer: list[str] | None = flag(
+        "HOST:PORT", "Load no model: send jobs to this Paddler inference address. Repeatable."
+    ),
+    max_in_flight: int | None = flag("N", "Jobs out with the balancers at once. Default: 64."),
+    outage_seconds: float | None = flag(
+        "SECONDS", "How long jobs wait for a fleet that is down. Default: 15."
+    ),
+    questions: str | None = flag("SET|FILE", "What to ask of a plain chat message.", "--questions", "-q"),
+    max_queue: int | None = flag("N", "Jobs that may wait; more are refused. Default: 128."),
+    job_deadline_seconds: float | None = JOB_DEADLINE,
+    api_key: str | None = _access("KEY", "The key that clients must send. Other users can see a flag."),
+    api_key_file: str | None = _access("FILE", "A file of keys, one on each line."),
+    allow_unauthenticated: bool | None = _access(
+        None, "Serve beyond loopback with no key.", "--allow-unauthenticated"
+    ),
+    cors_origins: str | None = _access("ORIGINS", "Web origins that may call the API, with commas between."),
 ) -> None:
     """Answer jobs over HTTP, for TypeSafe's and OpenAI's clients, with a playground at /."""
     from nimble_worker.server.local import LocalBackend

@@ -32,7 +32,7 @@ class ModelSettings(BaseModel):
 
     model: Text | None = None
     revision: Text | None = None
-    layout: Literal["nimble", "labels", "chat"] | None = None
+    layout: str | None = None  # the store checks it against the model's family
     adapter: Text | None = None
     calibration: Text | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"

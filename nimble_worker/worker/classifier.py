@@ -55,7 +55,7 @@ class Classifier:
         model: PathLike | None = None,
         *,
         revision: str | None = None,
-        layout: Literal["nimble", "labels", "chat"] | None = None,
+        layout: str | None = None,
         adapter: PathLike | None = None,
         calibration: PathLike | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",

@@ -20,7 +20,8 @@ def _losses(released, now, tolerance, at):
     if isinstance(released, dict) and isinstance(now, dict):
         yield from _narrowings(released, now, at)
         for key, was in released.items():
-            if key == "required" or key in _LIMITS:
+            # A value that is no longer held to a list may still be all that it could be.
+            if key == "required" or key in _LIMITS or (key == "enum" and key not in now):
                 continue
             if key not in now:
                 yield f"{at}/{key} is gone"

@@ -11,6 +11,7 @@ from tests.released.compare import losses
         ({"a": 1}, {"a": 1, "b": 2}),
         ({"enum": ["fp32"]}, {"enum": ["int8", "fp32"]}),
         ({"anyOf": [{"enum": ["a"]}]}, {"anyOf": [{"type": "null"}, {"enum": ["b", "a"]}]}),
+        ({"enum": ["a"], "type": "string"}, {"type": "string"}),
         ({"required": ["a"]}, {}),
         ({"minimum": 1, "maximum": 16}, {"maximum": 32}),
         ([0.5], [0.5004]),
