@@ -18,9 +18,9 @@ from typing import IO, TextIO
 
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
-from nimble_worker.core.text_files import find_encoding, undecodable_line, user_path
+from nimble_worker.core.text_files import check_decodes, detect_encoding, user_path
 
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**13
 _GZIP = b"\x1f\x8b"
 
 
@@ -40,7 +40,8 @@ class InputFile:
     """`path` is None for standard input."""
 
     def __init__(self, path: Path | None, stream: IO[bytes], encoding: str | None) -> None:
-        self.path, self.stream, self._given_encoding = path, stream, encoding
+        self.path, self.stream = path, stream
+        self._given_encoding = None if encoding is None else _codec_name(encoding)
         self.name = "standard input" if path is None else str(path)
         self._stamp = self._current_stamp()
 
@@ -54,19 +55,17 @@ class InputFile:
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for block in self._blocks():
-            digest.update(block)
-        return digest.hexdigest()
+        self.stream.seek(0)
+        return hashlib.file_digest(self.stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
     @cached_property
     def encoding(self) -> str:
-        if self._given_encoding is not None:
-            return self._checked(self._given_encoding)
-        found = find_encoding(self._blocks, self.name, "name its encoding with --encoding, such as cp1251")
-        if found == "cp1252":
-            log.info("the input is not UTF-8, so is read as Windows-1252; --encoding names another")
-        return found
+        remedy = "mend it, or name its encoding with --encoding"
+        name = self._given_encoding or detect_encoding(self._blocks(), self.name, remedy)
+        check_decodes(self._blocks(), name, self.name, remedy)
+        if not (self._given_encoding or name.startswith(("utf", "ascii"))):
+            log.info(f"the input is not UTF-8, and is read as {name}; --encoding names another")
+        return "utf-8-sig" if name == "utf-8" and self.head.startswith(codecs.BOM_UTF8) else name
 
     def text(self, newline: str | None) -> TextIO:
         """From the start. It shares its position with every other view of this file."""
@@ -95,16 +94,6 @@ class InputFile:
         while block := self.stream.read(_BLOCK_BYTES):
             yield block
 
-    def _checked(self, given: str) -> str:
-        try:
-            "".encode(given)
-            name = codecs.lookup(given).name
-        except (LookupError, ValueError):
-            raise SettingsError(f"--encoding: {given!r} is unknown; try utf-8, cp1250 or shift_jis") from None
-        if line := undecodable_line(self._blocks(), name):
-            raise SettingsError(f"--encoding: line {line} of {self.name} is not {name}")
-        return "utf-8-sig" if name == "utf-8" and self.head.startswith(codecs.BOM_UTF8) else name
-
 
 @contextmanager
 def open_input(source: str | Path, encoding: str | None) -> Iterator[InputFile]:
@@ -130,6 +119,14 @@ def open_input(source: str | Path, encoding: str | None) -> Iterator[InputFile]:
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise SettingsError(f"{source} is a damaged gzip file: {error}") from error
         yield InputFile(path, stream, encoding)
+
+
+def _codec_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # refuses the codecs that are not for text, such as hex
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise SettingsError(f"--encoding: {encoding!r} is unknown; try utf-8, cp1250 or shift_jis") from None
 
 
 def _copy(stream: IO[bytes] | gzip.GzipFile, stack: ExitStack) -> IO[bytes]:

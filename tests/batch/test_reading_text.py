@@ -94,6 +94,11 @@ def test_any_cells_that_a_csv_writer_wrote_come_back(tmp_path_factory, cells, de
         ("keyed.json", '{"texts": ["a", "b"]}', ["a", "b"]),
         ("single.json", '{"text": "a", "tags": [{"id": 1}]}', ["a"]),
         ("fr.csv", "text\nééééé\n«déjà\xa0»\n".encode("cp1252"), ["ééééé", "«déjà\xa0»"]),
+        ("ru.csv", "text\nПляж\n".encode("cp1251"), ["Пляж"]),
+        ("ja.csv", "text\nこんにちは\n".encode("sjis"), ["こんにちは"]),
+        ("pl.csv", "text\nProszę o zwrot pieniędzy\n".encode("cp1250"), ["Proszę o zwrot pieniędzy"]),
+        ("colours.txt", "\x1b[31mfailed\x1b[0m\n", ["\x1b[31mfailed\x1b[0m"]),
+        ("boundary.txt", "a" * (2**13 - 1) + "é", ["a" * (2**13 - 1) + "é"]),
         ("huge.csv", f"id,text\n1,{'a' * 300_000}\n", ["a" * 300_000]),
         ("late.csv", ("text\n" + (" " * 999 + "\n") * 300 + "é").encode("cp1252"), ["é"]),
     ],
@@ -106,7 +111,6 @@ def test_texts_are_found(tmp_path, name, content, states):
 @pytest.mark.parametrize(
     ("name", "content", "cause", "settled", "states"),
     [
-        ("a.csv", "text\nПляж\n".encode("cp1251"), r"line 2.*--encoding", {"encoding": "cp1251"}, ["Пляж"]),
         (
             "a.csv",
             'id,text\n1,"open\n2,b\n',
@@ -116,8 +120,6 @@ def test_texts_are_found(tmp_path, name, content, states):
         ),
         ("a.tsv", 'id\ttext\n1\t"Good" one\n', "line 2.*--no-quotes", {"no_quotes": True}, ['"Good" one']),
         ("a.csv", "a;text;b,text,c\n1;2;3,4,5\n", "--delimiter", {"delimiter": ";"}, ["2"]),
-        ("a.csv", "text\ncafé\n".encode("mac_roman"), "--encoding", {"encoding": "mac_roman"}, ["café"]),
-        ("a.csv", "text\nこんにちは\n".encode("sjis"), "--encoding", {"encoding": "sjis"}, ["こんにちは"]),
         ("a.csv", "Text,March\nname,text,team\nann,a,b\n", "row 1 or row 2", {"header_row": 2}, ["a"]),
         ("a.csv", "Text,March\n\nid,text\n1,a\n", "row 1 or row 3", {"header_row": 3}, ["a"]),
         ("a.xls", "<html>\n", "is HTML.*--format lines", {"format": "lines"}, ["<html>"]),
@@ -150,8 +152,8 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, name, conten
         ("a.csv", "id,\x1b[2J\n1,a\n", r'"\\u001b\[2J"'),
         ("a.csv", "text,text\na,b\n", 'any of "text_1", "text_2"'),
         ("a.csv", 'id,text\n1,"open\n2,b\n3,"c"\n', "line 2: .* closes it on line 4"),
-        ("a.csv", "text\né\n".encode() + b"\xe9\n", r"not UTF-8 \(line 3\)"),
-        ("a.csv", "text\nab".encode("utf-16")[:-1], "begins as UTF-16"),
+        ("a.csv", f"text\né{'a' * 40_000}\n".encode() + b"\xe9\n", r"not UTF-8 \(line 3\).*--encoding"),
+        ("a.csv", "text\nab".encode("utf-16")[:-1], "not UTF-16"),
         ("a.csv", "", "has no rows"),
         ("a.json", '[{"text": "a"},\n]', "line 2, column 1"),
         ("a.json", '{"id": {"0": 1}, "text": {"0": "a"}}', "one array of objects"),
@@ -168,6 +170,16 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, name, conten
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(SettingsError, match=cause):
         read(saved(tmp_path, name, content))
+
+
+def test_a_guessed_code_page_is_logged_and_the_flag_overrides_it(tmp_path, caplog):
+    caplog.set_level("INFO", "nimble_worker")
+    path = saved(tmp_path, "a.csv", "text\ncafé\n".encode("mac_roman"))
+    assert (read(path, encoding="mac_roman")[0][1], caplog.text) == ("café", "")
+    read(path)
+    assert "--encoding names another" in caplog.text
+    with pytest.raises(SettingsError, match=r"not UTF-8 \(line 2\)"):
+        read(path, encoding="utf8")
 
 
 def test_blank_and_repeated_headings_get_names_and_lose_no_cell(tmp_path):
