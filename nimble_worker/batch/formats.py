@@ -65,4 +65,6 @@ class OutputFormat:
 
 
 def _is_from_a_spreadsheet(table: Table) -> bool:
-    return table.format == "xlsx" or (table.format != "parquet" and table.file.encoding not in ("utf-8", "ascii"))
+    return table.format == "xlsx" or (
+        table.format != "parquet" and table.file.encoding not in ("utf-8", "ascii")
+    )

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from nimble_worker.batch.columns import unused
-from nimble_worker.core.answers import confidence_of
+from nimble_worker.core.answers import confidence_of, likeliest, probabilities_of
 from nimble_worker.core.errors import InvalidJobError, NimbleError
 from nimble_worker.core.job import Question
-from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, Result
+from nimble_worker.core.result import Answer, Result
 
 Flat = dict[str, Any]
 
@@ -45,10 +45,14 @@ class RowResult(BaseModel):
             return {"error": f"row {self.error.row}: {self.error.message}"}
         cells: Flat = {"warnings": "; ".join(self.warnings)} if self.warnings else {}
         for name, answer in self.answers.items():
-            cells[f"{name}_answer"], cells[f"{name}_probability"] = _likeliest(answer)
+            key = likeliest(answer)
+            cells[f"{name}_answer"], cells[f"{name}_probability"] = key, probabilities_of(answer)[key]
             cells[f"{name}_confidence"] = confidence_of(answer)
-            if answer.type == "score":
-                cells[f"{name}_score"] = answer.score
+            if answer.type == "noul":
+                cells[f"{name}_answer"] = "yes" if key == "true" else "no"
+                cells[f"{name}_probability"] = answer.noul
+            elif answer.type == "score":
+                cells[f"{name}_answer"], cells[f"{name}_score"] = int(key), answer.score
             if answer.review is not None:
                 cells[f"{name}_review"] = answer.review
         return cells
@@ -102,13 +106,3 @@ class Summary:
         for name, counts in self.answers.items():
             counts[str(flat[f"{name}_answer"])] += 1
             self.to_review[name] += flat.get(f"{name}_review") is True
-
-
-def _likeliest(answer: Answer) -> tuple[str | int, float]:
-    """The answer and its probability; for yes or no, always the probability of yes."""
-    if isinstance(answer, NoulAnswer):
-        return "yes" if answer.noul > 0.5 else "no", answer.noul
-    if isinstance(answer, ChoiceAnswer):
-        return answer.choice, answer.probabilities[answer.choice]
-    level = max(answer.probabilities, key=answer.probabilities.__getitem__)
-    return int(level), answer.probabilities[level]

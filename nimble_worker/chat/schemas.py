@@ -14,6 +14,7 @@ from nimble_worker.chat.schema_values import (
     SchemaReader,
     Value,
 )
+from nimble_worker.core.answers import likeliest
 from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.job import MAX_JOB_SIZE, MAX_QUESTIONS, Kind, Option, Question
 from nimble_worker.core.result import Answer, NoulAnswer, Result
@@ -138,7 +139,7 @@ class _Builder:
             )
         name = self._ask(part, subject.id, kind, wording, options)
         by_key = {option.key: value for option, value in zip(options, plain, strict=True)}
-        return lambda answers: by_key[_likeliest(answers[name])]
+        return lambda answers: by_key[likeliest(answers[name])]
 
     def _subset(self, part: Part, subject: _Subject) -> _Fill:
         """A list of labels: each is a question of its own, so that any number can apply."""
@@ -217,8 +218,3 @@ def _yes_or_no(words: str) -> str:
 def _chance(answer: Answer) -> float:
     assert isinstance(answer, NoulAnswer)
     return answer.noul
-
-
-def _likeliest(answer: Answer) -> str:
-    assert not isinstance(answer, NoulAnswer)
-    return max(answer.probabilities, key=answer.probabilities.__getitem__)

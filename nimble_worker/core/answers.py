@@ -29,6 +29,19 @@ def confidence_of(answer: Answer) -> float:
     return abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
 
 
+def probabilities_of(answer: Answer) -> dict[str, float]:
+    """By option key."""
+    if isinstance(answer, NoulAnswer):
+        return {"false": 1 - answer.noul, "true": answer.noul}
+    return answer.probabilities
+
+
+def likeliest(answer: Answer) -> str:
+    """The option's key. A tie goes to the first, which for yes or no is no."""
+    probabilities = probabilities_of(answer)
+    return max(probabilities, key=probabilities.__getitem__)
+
+
 def _reviewed(answer: Answer, threshold: float | None) -> Answer:
     if threshold is None:
         return answer

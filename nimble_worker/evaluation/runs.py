@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from nimble_worker.batch.scoring import BulkScorer
-from nimble_worker.core.answers import confidence_of
+from nimble_worker.core.answers import confidence_of, probabilities_of
 from nimble_worker.core.errors import NimbleError, SettingsError
 from nimble_worker.core.job import Job, Question
-from nimble_worker.core.result import Fingerprint, NoulAnswer, Result
+from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.evaluation.graded import Graded, Source, grouped
 
 
@@ -100,10 +100,7 @@ def _graded(row: LabelledRow, result: Result) -> Iterable[Graded]:
         if (label := row.labels.get(question.id)) is None:
             continue
         answer, keys = result.answers[question.id], [option.key for option in question.options]
-        if isinstance(answer, NoulAnswer):
-            shares = [1 - answer.noul, answer.noul]
-        else:
-            shares = [answer.probabilities[key] for key in keys]
+        shares = [probabilities_of(answer)[key] for key in keys]
         assert answer.logits is not None
         logits = np.array([answer.logits[key] for key in keys])
         yield Graded(row.source, question, label, logits, np.array(shares), confidence_of(answer))

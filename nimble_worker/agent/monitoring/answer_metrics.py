@@ -6,11 +6,11 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from nimble_worker.core.answers import confidence_of
+from nimble_worker.core.answers import confidence_of, likeliest
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Job, Question
 from nimble_worker.core.question_sets import load_questions
-from nimble_worker.core.result import Answer, NoulAnswer, Result
+from nimble_worker.core.result import Result
 
 QuestionSets = Mapping[str, Sequence[Question]]
 
@@ -66,15 +66,9 @@ class AnswerMetrics:
             self._confidence.labels(answer.type).observe(confidence_of(answer))
             self._for_review.inc(bool(answer.review))
             for label in labels:
-                self._answers.labels(label, question_id, _likeliest(answer)).inc()
+                self._answers.labels(label, question_id, likeliest(answer)).inc()
 
 
 def _as_asked(questions: Sequence[Question]) -> dict[str, Question]:
     """Another wording would answer otherwise, and pass for drift. A threshold changes no answer."""
     return {question.id: replace(question, threshold=None) for question in questions}
-
-
-def _likeliest(answer: Answer) -> str:
-    if isinstance(answer, NoulAnswer):
-        return "true" if answer.noul > 0.5 else "false"
-    return max(answer.probabilities, key=answer.probabilities.__getitem__)
