@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
 from nimble_worker.prompts.plan import Tokens
 
 Encoder = Callable[[str, bool], Tokens]
+
+# Older files do not name their type. Only Unigram's vocabulary is a list, of scored pieces.
+_UNIGRAM_VOCABULARY = re.compile(r'"vocab"\s*:\s*\[')
 
 
 class FileTokenizer:
@@ -25,7 +29,8 @@ class FileTokenizer:
             source = data.decode("utf-8-sig")
             self._for_templates = self._for_text = _encoder(source)
             self.unknown_id: int | None = None
-            if '"Unigram"' in source and (spec := json.loads(source))["model"]["type"] == "Unigram":
+            if _UNIGRAM_VOCABULARY.search(source):
+                spec = json.loads(source)
                 self._for_text = _encoder(json.dumps(_without_controls(spec)))
                 self.unknown_id = spec["model"].get("unk_id")
         except Exception as error:  # the library raises bare Exceptions

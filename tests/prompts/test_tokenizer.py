@@ -1,0 +1,18 @@
+import json
+
+import pytest
+
+from nimble_worker.prompts.tokenizer import FileTokenizer
+from tests.tiny_models import letter_tokenizer
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("left_out", [None, "type"])  # t5-small's file does not name its type
+def test_text_cannot_spell_a_control_token_of_a_unigram_vocabulary(tmp_path, left_out, indent):
+    spec = letter_tokenizer()
+    spec["model"].pop(left_out, None)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec, indent=indent))
+    tokenizer = FileTokenizer(tmp_path / "tokenizer.json")
+    assert tokenizer.encode_template("</s>") == (1,)
+    assert 1 not in tokenizer.encode("a</s>")
+    assert tokenizer.unknown_id == 2
