@@ -19,8 +19,8 @@ class Source(Protocol):
     def identity(self) -> str:
         """Changes when the files do, and is cheap to ask for."""
 
-    def find(self, *names: str) -> Path | None:
-        """One of these files, if the source has any."""
+    def find(self, *names: str, required: bool = False) -> Path | None:
+        """One of these files, if the source has any. One that cannot tell raises if they are `required`."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ class FolderSource:
         # The change time too, as a copy can keep a replaced file's size and modification time.
         return repr([str(self.folder), *((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats)])
 
-    def find(self, *names: str) -> Path | None:
+    def find(self, *names: str, required: bool = False) -> Path | None:
         return next((self.folder / name for name in names if (self.folder / name).is_file()), None)
 
 
 def require(source: Source, name: str) -> Path:
-    path = source.find(name)
+    path = source.find(name, required=True)
     if path is None:
         raise ModelNotFoundError(f"{source.label} has no {name}")
     return path
 
 
 def weight_files(source: Source) -> Sequence[Path]:
-    path = source.find(_SINGLE, _INDEX)
+    path = source.find(_SINGLE, _INDEX, required=True)
     if path is None:
         raise ModelNotFoundError(
             f"{source.label} has neither {_SINGLE} nor {_INDEX}; weights are read from safetensors only"

@@ -1,26 +1,17 @@
 """A repository on Hugging Face, read at one commit, through the hub's own cache."""
 
-import io
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
 from nimble_worker.checkpoints.files import OnProgress, sha256_of
-from nimble_worker.core.errors import (
-    CorruptModelError,
-    DownloadError,
-    ModelAccessError,
-    ModelError,
-    ModelNotFoundError,
-)
+from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
 from nimble_worker.core.logs import log
-from nimble_worker.core.scorer import Progress
 from nimble_worker.store.cards import Pin
+from nimble_worker.store.downloads import delete_partial_files, download
 
 
 @dataclass
@@ -45,13 +36,18 @@ class HubSource:
     def identity(self) -> str:
         return f"{self.pin.repository}@{self._commit}"
 
-    def find(self, *names: str) -> Path | None:
+    def find(self, *names: str, required: bool = False) -> Path | None:
         names = tuple(name for name in names if name in self.pin.sha256) or names
         cached = {name: self._cached(name, self._commit) for name in names}
         path = next((Path(found) for found in cached.values() if isinstance(found, str)), None)
         for name, found in cached.items():
             # The cache answers None when it does not know, and a marker for a file known to be absent.
-            if path is None and found is None:
+            if path is not None or found is not None:
+                continue
+            is_pinned = name in self.pin.sha256 or name in self.pin.probable_sha256
+            if is_offline_mode() and not required and not is_pinned:
+                log.warning("offline, an uncached file counts as absent", repository=self.label, file=name)
+            else:
                 path = self._download(name, self._commit)
         if path is not None and path.name not in self._verified:
             self._verify(path)
@@ -59,6 +55,7 @@ class HubSource:
 
     @cached_property
     def _commit(self) -> str:
+        delete_partial_files(self.label, self.cache_dir)  # here, as every use of a source begins with this
         if re.fullmatch("[0-9a-f]{40}", self.pin.revision):
             return self.pin.revision
         cached = None if self.refresh else self._cached(self.anchor, self.pin.revision)
@@ -85,52 +82,4 @@ class HubSource:
         self._verified.add(name)
 
     def _download(self, name: str, revision: str, *, again: bool = False) -> Path | None:
-        try:
-            return Path(
-                hf_hub_download(
-                    self.pin.repository,
-                    name,
-                    revision=revision,
-                    cache_dir=self.cache_dir,
-                    force_download=again,
-                    tqdm_class=_reporting_bar(name, self.on_progress),
-                )
-            )
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # the hub's own, its HTTP client's, and the file system's
-            raise _translated(error, self.label, name, revision) from error
-
-
-def _translated(error: Exception, repository: str, name: str, revision: str) -> ModelError:
-    cause = (
-        error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    )
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return ModelNotFoundError(f"{repository} has no revision {revision}")
-    if isinstance(cause, errors.GatedRepoError) or status == 403:
-        return ModelAccessError(
-            f"{repository} is not a folder, and Hugging Face refused its {name}; if it is gated, set HF_TOKEN"
-        )
-    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 404):
-        return ModelNotFoundError(
-            f"{repository} is neither a folder nor on Hugging Face; if it is private, set HF_TOKEN"
-        )
-    reason = str(cause).partition("\n")[0] or type(cause).__name__
-    return DownloadError(f"{name} of {repository} is not in the cache and could not be downloaded: {reason}")
-
-
-def _reporting_bar(name: str, on_progress: OnProgress) -> Any:
-    """The hub reports progress only to a tqdm class. This one draws nothing."""
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "name": None, "file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
-            self._done = int(options.get("initial") or 0)
-
-        def update(self, n: float | None = 1) -> None:
-            self._done += int(n or 0)
-            on_progress(Progress("download", name, self._done, int(self.total or 0)))
-
-    return Bar
+        return download(self.label, name, revision, self.cache_dir, self.on_progress, again=again)

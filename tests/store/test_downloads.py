@@ -2,13 +2,17 @@ import hashlib
 import os
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants
 
 from nimble_worker import Classifier, SettingsError
-from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.errors import CorruptModelError, DownloadError, ModelAccessError, ModelNotFoundError
 from nimble_worker.store.cards import Card, Pin
+from nimble_worker.store.hub import HubSource
 from tests import tiny_models
 from tests.lfm2_jobs import gap_to_transformers
 from tests.reference_jobs import TICKET
@@ -26,6 +30,7 @@ def hub(monkeypatch, tmp_path, tiny_llama, tiny_qwen, tiny_adapter):
         )
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setenv("NIMBLE_CACHE_DIR", str(tmp_path / "cache"))
         yield server
 
@@ -33,6 +38,27 @@ def hub(monkeypatch, tmp_path, tiny_llama, tiny_qwen, tiny_adapter):
 @pytest.fixture
 def load(tmp_path):
     return lambda model, **options: Classifier(model, device="cpu", cache_dir=tmp_path / "cache", **options)
+
+
+@pytest.fixture
+def source(hub, tmp_path):
+    """Makes sources of a repository that has one file of 4 MB, `large`, and another of 2 MB, `other`."""
+    hub.repositories["test/files"] = folder = tmp_path / "files"
+    folder.mkdir()
+    (folder / "large").write_bytes(os.urandom(4_000_000))
+    (folder / "other").write_bytes(os.urandom(2_000_000))
+    pin = Pin(repository="test/files", revision=hub.commit)
+    return lambda on_progress=ignore_progress: HubSource(pin, "large", tmp_path / "cache/hub", on_progress)
+
+
+@pytest.fixture(params=["GET", "XET"])
+def transport(request, hub, monkeypatch, tmp_path):
+    hub.uses_xet, hub.slow = request.param == "XET", ("large", "other")
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 2**18)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    return request.param
 
 
 @pytest.fixture
@@ -49,6 +75,18 @@ def card(monkeypatch, tiny_qwen, tiny_adapter):
     )
     monkeypatch.setattr("nimble_worker.store.cards.cards", lambda: (card,))
     return card
+
+
+class CancelledError(Exception):
+    pass
+
+
+def cancel(progress):
+    raise CancelledError
+
+
+def partial_files(tmp_path):
+    return list((tmp_path / "cache/hub").glob("*/blobs/*.incomplete"))
 
 
 def test_lfm2_vl_is_fetched_by_name_and_then_needs_no_network(hub, load, tmp_path):
@@ -127,7 +165,7 @@ def test_a_branch_moves_only_on_pull(hub, load, tmp_path):
         assert before.fingerprint == restarted.fingerprint != pulled.fingerprint
 
 
-def test_a_download_killed_halfway_is_finished_by_the_next_start(hub, load):
+def test_a_download_killed_halfway_is_finished_by_the_next_start(hub, load, tmp_path):
     hub.stall_on = "model.safetensors"
     with subprocess.Popen(
         command("pull", "--model", "test/llama"), env=os.environ, stderr=subprocess.DEVNULL
@@ -135,8 +173,10 @@ def test_a_download_killed_halfway_is_finished_by_the_next_start(hub, load):
         assert hub.stalled.wait(60)
         pull.kill()
     hub.stall_on = None
+    assert partial_files(tmp_path)
     with load("test/llama") as classifier:
         assert largest_gap(logits_of(classifier, TICKET), REFERENCE["tiny-llama"]["ticket"]) < 1e-3
+    assert not partial_files(tmp_path)
 
 
 def test_a_missing_repository_and_a_cold_cache_offline_are_told_apart(hub, load):
@@ -145,3 +185,110 @@ def test_a_missing_repository_and_a_cold_cache_offline_are_told_apart(hub, load)
     offline = run_command("pull", "--model", "test/llama", HF_HUB_OFFLINE="1")
     assert offline.returncode == 1
     assert "not in the cache and could not be downloaded" in offline.stderr
+
+
+def test_a_cancelled_download_hangs_up_and_can_be_started_again(hub, source, transport, tmp_path):
+    with pytest.raises(CancelledError):
+        source(cancel).find("large")
+    assert hub.hung_up.wait(10)
+    assert (transport, "large") in hub.requests
+    assert not partial_files(tmp_path)
+    hub.slow = ()
+    assert source().find("large").read_bytes() == (tmp_path / "files/large").read_bytes()
+
+
+def test_a_cancelled_download_does_not_fail_another(source, transport, tmp_path):
+    has_begun = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        wanted = pool.submit(source(lambda _: has_begun.set()).find, "large")
+        assert has_begun.wait(10)
+        with pytest.raises(CancelledError):
+            source(cancel).find("other")
+        assert wanted.exception() is None
+    assert wanted.result().read_bytes() == (tmp_path / "files/large").read_bytes()
+
+
+def test_progress_is_one_count_that_rises_to_the_file_s_size(hub, source, transport):
+    seen = []
+    source(seen.append).find("other")
+    assert (transport, "other") in hub.requests
+    assert [progress.done for progress in seen] == sorted(progress.done for progress in seen)
+    assert {progress.total for progress in seen} == {seen[-1].done} == {2_000_000}
+
+
+def test_a_warm_start_deletes_partial_files_except_those_still_being_written(hub, source, tmp_path):
+    source().find("other")
+    hub.stall_on = "large"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(source().find, "large")
+        try:
+            assert hub.stalled.wait(10)
+            (live,) = partial_files(tmp_path)
+            live.with_name(f"{'0' * 64}.1234abcd.incomplete").touch()
+            source().find("other")
+            assert partial_files(tmp_path) == [live]
+        finally:
+            hub.stall_on = None
+            hub.finished.set()
+    assert running.result().stat().st_size == 4_000_000
+
+
+def test_offline_an_optional_file_that_is_not_cached_counts_as_absent(
+    hub, load, tmp_path, monkeypatch, caplog
+):
+    load("test/qwen", adapter="test/lora").close()
+    for markers in (tmp_path / "cache/hub").glob("*/.no_exist"):  # as `hf download` leaves a cache
+        shutil.rmtree(markers)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with load("test/qwen", adapter="test/lora", precision="fp16") as classifier:
+        assert largest_gap(logits_of(classifier, TICKET), REFERENCE["tiny-qwen+lora"]["ticket"]) < 0.05
+    assert "tokenizer.json" in [record.file for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+def test_offline_a_required_file_that_is_not_cached_is_a_failed_download(
+    hub, load, tmp_path, monkeypatch, name
+):
+    load("test/llama").close()
+    next((tmp_path / "cache/hub").glob(f"*/snapshots/*/{name}")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DownloadError, match=f"{name} of test/llama is not in the cache"):
+        load("test/llama", precision="fp16")
+
+
+def test_offline_an_optional_file_that_the_card_lists_is_not_done_without(hub, card, load, monkeypatch):
+    card.adapter.probable_sha256["tokenizer.json"] = "0" * 64
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DownloadError, match=r"tokenizer\.json of test/lora is not in the cache"):
+        load("tiny")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "reason", "token", "kind", "says"),
+    [
+        (401, None, "Invalid username or password.", None, ModelNotFoundError, "private, set HF_TOKEN"),
+        (404, "RepoNotFound", "Repository not found", "hf_mine", ModelNotFoundError, "neither a folder nor"),
+        (404, "RevisionNotFound", "Invalid rev id", None, ModelNotFoundError, "has no revision"),
+        (404, None, None, None, ModelNotFoundError, "its large was not found"),
+        (401, None, "Invalid credentials in Authorization header", "hf_mine", ModelAccessError, "rejected"),
+        (401, None, "The token has expired", "hf_mine", ModelAccessError, "rejected"),
+        (401, "GatedRepo", "Access is restricted.", None, ModelAccessError, "is gated; set HF_TOKEN"),
+        (403, "GatedRepo", "Your request is awaiting a review.", "hf_mine", ModelAccessError, "is gated"),
+        (403, None, "Access to this resource is disabled.", "hf_mine", ModelAccessError, "refused"),
+        (403, None, None, None, ModelAccessError, "refused"),
+        (402, "EgressLimitReached", "Over the limit", "hf_mine", DownloadError, "could not be downloaded"),
+    ],
+)  # fmt: skip
+def test_a_refusal_names_the_endpoint_the_status_the_reason_and_whether_a_token_was_sent(
+    hub, source, monkeypatch, status, code, reason, token, kind, says
+):
+    headers = {"X-Error-Code": code, "X-Error-Message": reason}
+    hub.refusal = status, {header: value for header, value in headers.items() if value}
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", token is None)
+    monkeypatch.setenv("HF_TOKEN", "hf_mine")
+    with pytest.raises(kind, match=says) as refusal:
+        source().find("large")
+    message, sent = str(refusal.value), "with a token" if token else "without a token"
+    assert f"127.0.0.1:{hub.server_port} answered {status} to a request {sent}: {reason or ''}" in message
+    assert ("set HF_TOKEN" in message) == ("set HF_TOKEN" in says)
+    assert "hf_mine" not in message
