@@ -6,17 +6,22 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
-from nimble_worker.batch.rows import as_text
+from nimble_worker.batch.rows import as_text, clipped
 from nimble_worker.core.errors import SettingsError
 
 TEXT_COLUMN = "text"
-_MOST_LISTED = 40
-_LONGEST_SHOWN = 48
+_MAX_LISTED = 40
+_MAX_SHOWN_LENGTH = 48
+
+
+def normalized(text: str) -> str:
+    """Without case, compatibility forms or invisible marks."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("\ufeff", "").replace("\u200b", "")
 
 
 def folded(name: str) -> str:
     """Alike for names that differ only in case, spacing, or the sign between words."""
-    plain = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "").replace("\u200b", "")
+    plain = normalized(name)
     return " ".join(plain.replace("_", " ").replace("-", " ").split()) or plain
 
 
@@ -25,10 +30,10 @@ def column_names(header: Sequence[object]) -> list[str]:
     given = [as_text(cell).replace("\ufeff", "").strip() for cell in header]
     totals, seen, taken = Counter(given), Counter[str](), set(given)
     names = []
-    for place, name in enumerate(given, start=1):
+    for index, name in enumerate(given, start=1):
         seen[name] += 1
         if not name or totals[name] > 1:
-            name = unused(f"{name}_{seen[name]}" if name else f"column_{place}", taken)
+            name = unused(f"{name}_{seen[name]}" if name else f"column_{index}", taken)
             taken.add(name)
         names.append(name)
     return names
@@ -62,11 +67,11 @@ def missing_column(columns: Sequence[str], name: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(map(quoted, names[:_MOST_LISTED])) + more
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(quoted, names[:_MAX_LISTED])) + more
 
 
 def quoted(name: str) -> str:
     """A name from a file, clipped and escaped, so that a message is safe to print."""
-    clipped = name if len(name) <= _LONGEST_SHOWN else name[:_LONGEST_SHOWN] + "..."
-    return json.dumps(clipped, ensure_ascii=not clipped.isprintable())
+    shown = clipped(name, _MAX_SHOWN_LENGTH)
+    return json.dumps(shown, ensure_ascii=not shown.isprintable())

@@ -8,7 +8,7 @@ from nimble_worker.batch.extras import require_extra
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.row_results import RowResult, flat_columns, output_names
 from nimble_worker.batch.table import Table
-from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines, LineFormat
+from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
 
@@ -40,14 +40,14 @@ class OutputFormat:
         if jobs.logits and name != "jsonl":
             raise SettingsError("--logits needs JSON Lines as the output")
         columns = jobs.table.columns
-        self.lines: LineFormat
+        self.lines: JsonLines | Delimited
         if self.is_built_at_the_end:
             self.lines = Journal(output_names(columns, self._added))
         elif name == "jsonl":
             self.lines = JsonLines(output_names(columns, RowResult.model_fields))
         else:
-            marked = to_file and _is_from_a_spreadsheet(jobs.table)
-            self.lines = Delimited(columns, jobs.questions, "," if name == "csv" else "\t", marked=marked)
+            with_bom = to_file and _is_from_a_spreadsheet(jobs.table)
+            self.lines = Delimited(columns, jobs.questions, "," if name == "csv" else "\t", with_bom=with_bom)
         if name == "xlsx":
             from nimble_worker.batch.writers.excel import check_fits
 

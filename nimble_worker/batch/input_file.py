@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 from typing import IO, TextIO
 
@@ -39,7 +40,7 @@ class ReadOptions:
 class InputFile:
     """`path` is None for standard input."""
 
-    def __init__(self, path: Path | None, stream: IO[bytes], encoding: str | None) -> None:
+    def __init__(self, path: Path | None, stream: FileIO, encoding: str | None) -> None:
         self.path, self.stream = path, stream
         self._given_encoding = None if encoding is None else _codec_name(encoding)
         self.name = "standard input" if path is None else str(path)
@@ -56,7 +57,7 @@ class InputFile:
     @cached_property
     def digest(self) -> str:
         self.stream.seek(0)
-        return hashlib.file_digest(self.stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(self.stream, "sha256").hexdigest()
 
     @cached_property
     def encoding(self) -> str:
@@ -72,14 +73,6 @@ class InputFile:
         encoding = self.encoding
         self.stream.seek(0)
         return open(self.stream.fileno(), encoding=encoding, newline=newline, closefd=False)
-
-    def is_at(self, path: Path) -> bool:
-        """Under any name, and as redirected standard input too."""
-        try:
-            own = os.fstat(sys.stdin.fileno()) if self.path is None else self.path.stat()
-            return os.path.samestat(own, path.stat())
-        except OSError:
-            return False
 
     def require_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
@@ -100,7 +93,6 @@ def open_input(source: str | Path, encoding: str | None) -> Iterator[InputFile]:
     """A pipe, or a gzipped file, is first copied to a temporary file that has no name."""
     path = None if source == "-" else user_path(source)
     with ExitStack() as stack:
-        stream: IO[bytes]
         if path is None:
             if sys.stdin is None:
                 raise SettingsError("standard input is closed")
@@ -129,7 +121,7 @@ def _codec_name(encoding: str) -> str:
         raise SettingsError(f"--encoding: {encoding!r} is unknown; try utf-8, cp1250 or shift_jis") from None
 
 
-def _copy(stream: IO[bytes] | gzip.GzipFile, stack: ExitStack) -> IO[bytes]:
+def _copy(stream: IO[bytes] | gzip.GzipFile, stack: ExitStack) -> FileIO:
     copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     # Buffered, since a raw write may be a short one.
     with open(copy.fileno(), "wb", closefd=False) as whole:

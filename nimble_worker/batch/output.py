@@ -13,6 +13,7 @@ from typing import IO, Literal
 
 from filelock import FileLock, Timeout
 
+from nimble_worker.batch.files import atomic_write, discard, is_same_file
 from nimble_worker.batch.formats import OutputFormat
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.row_results import Flat, RowResult, Summary
@@ -46,9 +47,9 @@ class Output:
         self._append(self._lines.header)
 
     def write(self, row: Row, outcome: Result | NimbleError) -> None:
-        verdict = RowResult.of(row.number, outcome)
-        self._append(self._lines.opening(row) + self._lines.ending(verdict))
-        self.summary.add(verdict.flat())
+        result = RowResult.of(row.number, outcome)
+        self._append(self._lines.prefix(row) + self._lines.suffix(result))
+        self.summary.add(result.flat())
 
     def finish(self) -> None:
         pass
@@ -81,7 +82,7 @@ class FileOutput(Output):
             path.with_name(f"{path.name}.{suffix}") for suffix in ("resume", "journal", "draft", "lock")
         )
         for own in (path, self._sidecar, self._journal, self._draft, lock):
-            if jobs.table.file.is_at(own):
+            if is_same_file(jobs.table.file.path or "-", own):
                 raise SettingsError(f"--output: {own} is the input; name another file")
         self._rows_path = self._journal if format.is_built_at_the_end else path
         self._work = Work.of(jobs, format.name)
@@ -93,7 +94,7 @@ class FileOutput(Output):
                 resume = "give --resume to go on with it, " if self._sidecar.exists() else ""
                 found = path if path.exists() else self._rows_path
                 raise SettingsError(f"{found} exists; {resume}{START_AGAIN}")
-            self._take_stock()
+            self._read_existing()
 
     def begin(self, model: str, fingerprint: Fingerprint) -> None:
         if self.earlier:
@@ -119,7 +120,9 @@ class FileOutput(Output):
             os.fsync(self._file.fileno())
             self._file.close()
             if self._format.is_built_at_the_end:
-                self._build()
+                with self._journal.open("rb") as journal, atomic_write(self._path, self._draft) as file:
+                    self._format.build(file, journal)
+                self._journal.unlink()
 
     def _lock(self, path: Path) -> None:
         if not path.parent.is_dir():
@@ -135,9 +138,9 @@ class FileOutput(Output):
             raise SettingsError(f"--output: cannot write beside {self._path}: {error.strerror}") from error
         if not is_ours:
             raise SettingsError(f"another run is writing {self._path}")
-        self._stack.callback(_discard, path)
+        self._stack.callback(discard, path)
 
-    def _take_stock(self) -> None:
+    def _read_existing(self) -> None:
         self.earlier = Sidecar.read(self._sidecar)
         if change := self._work.change_from(self.earlier.work):
             raise SettingsError(f"cannot resume {self._path}: {change}; {START_AGAIN}")
@@ -158,14 +161,14 @@ class FileOutput(Output):
         self.was_finished = has_all and not self._format.is_built_at_the_end
 
     def _written(self, rows: IO[bytes]) -> Iterator[Flat]:
-        """The verdicts of the whole records. Raises ValueError for anything but a cut one after them."""
+        """The results of the whole records. Raises ValueError for anything but a cut one after them."""
         if not _comes_next(rows, self._lines.header):
             return
         self._size = rows.tell()
         for row in self.jobs.table.rows():
-            if not _comes_next(rows, self._lines.opening(row)):
+            if not _comes_next(rows, self._lines.prefix(row)):
                 return
-            if (flat := self._lines.read_ending(rows)) is None:
+            if (flat := self._lines.read_suffix(rows)) is None:
                 return
             self._size = rows.tell()
             yield flat
@@ -184,28 +187,12 @@ class FileOutput(Output):
                 raise
         self._size += len(record)
 
-    def _build(self) -> None:
-        try:
-            with self._journal.open("rb") as journal, self._draft.open("wb") as draft:
-                self._format.build(draft, journal)
-                draft.flush()
-                os.fsync(draft.fileno())
-            self._draft.replace(self._path)
-        finally:
-            _discard(self._draft)
-        self._journal.unlink()
-
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise OutputError(f"cannot write {self._path}: {error.strerror or error}") from error
-
-
-def _discard(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
 
 
 def _comes_next(stream: IO[bytes], expected: bytes) -> bool:

@@ -44,8 +44,8 @@ class RowJobs:
     def job(self, row: Row) -> Job | NimbleError:
         """The row's job, or why it has none."""
         try:
-            if row.fault:
-                raise InvalidJobError(("row",), row.fault)
+            if row.error:
+                raise InvalidJobError(("row",), row.error)
             images = self._images(row)
             state = self._state(row)
             if not state and not images:

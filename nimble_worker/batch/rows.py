@@ -4,7 +4,7 @@ import base64
 import datetime
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,20 +13,20 @@ from typing import Any, Protocol
 class Row:
     """`number` is where a person finds it: a line, a sheet's row, or a record's place, from 1.
 
-    `fault` says why the cells cannot be trusted. A JSON row may lack some of the table's columns.
+    `error` says why the cells cannot be trusted. A JSON row may lack some of the table's columns.
     """
 
     number: int
     cells: dict[str, Any]
-    fault: str | None = None
+    error: str | None = None
 
 
 class Reader(Protocol):
     @property
-    def columns(self) -> list[str]:
-        """Complete once `rows` has been read to its end."""
+    def columns(self) -> Sequence[str]:
+        """Complete once `rows` has been read to its end. Empty if each row names its own."""
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterable[Row]:
         """From the start, blank rows included. One pass at a time."""
 
 
@@ -45,6 +45,10 @@ def at_path(cell: object, keys: Sequence[str]) -> object:
     for key in keys:
         cell = cell.get(key) if isinstance(cell, dict) else None
     return cell
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + "..."
 
 
 def as_json(cell: object) -> Any:

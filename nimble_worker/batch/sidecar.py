@@ -48,7 +48,7 @@ class Work(BaseModel):
         for key, value in self.reading.items():
             was = earlier.reading.get(key)
             changes[f"--{key.replace('_', '-')} was {json.dumps(was) if was else 'not given'}"] = value != was
-        return next((change for change, is_so in changes.items() if is_so), None)
+        return next((change for change, differs in changes.items() if differs), None)
 
 
 class Sidecar(BaseModel):
@@ -62,11 +62,11 @@ class Sidecar(BaseModel):
         try:
             return cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
-            fault = "is missing"
+            cause = "is missing"
         except ValidationError as error:
             is_newer = any(found["loc"] == ("version",) for found in error.errors())
-            fault = "is of another version than 1" if is_newer else "is damaged"
-        raise SettingsError(f"cannot resume: {path}, which describes the run, {fault}; {START_AGAIN}")
+            cause = "is of another version than 1" if is_newer else "is damaged"
+        raise SettingsError(f"cannot resume: {path}, which describes the run, {cause}; {START_AGAIN}")
 
     def write(self, path: Path) -> None:
         with path.open("w", encoding="ascii") as file:

@@ -1,10 +1,4 @@
-"""Opens any input as a table.
-
-with open_table("tickets.xlsx", wanted=["text"]) as table:
-    text = table.column("text", "--text-column")
-    for row in table.rows():
-        print(row.number, row.cells[text])
-"""
+"""Opens any input as a table."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,12 +8,11 @@ from pathlib import Path
 from nimble_worker.batch.columns import TEXT_COLUMN, find_column, missing_column
 from nimble_worker.batch.extras import require_extra
 from nimble_worker.batch.input_file import InputFile, ReadOptions, open_input
+from nimble_worker.batch.readers import records
 from nimble_worker.batch.readers.delimited import is_delimited, read_delimited
 from nimble_worker.batch.readers.grid import Grid
-from nimble_worker.batch.readers.records import JsonDocument, JsonLines, Lines, has_a_record_a_line
 from nimble_worker.batch.rows import Reader, Row, at_path, is_blank
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.logs import log
 
 __all__ = ["ReadOptions", "Row", "Table", "open_table"]
 
@@ -49,12 +42,14 @@ class Table:
         self.file, self.options, self.format, self.reader = file, options, format, reader
         self.name = file.name
         self.total = self.blank = 0
+        keys: dict[str, object] = {}
         for row in reader.rows():
+            keys |= row.cells
             if is_skipped(row):
                 self.blank += 1
             else:
                 self.total += 1
-        self.columns = reader.columns
+        self.columns = list(reader.columns or keys)
 
     def rows(self) -> Iterator[Row]:
         """From the start, without blank rows. One pass at a time."""
@@ -82,8 +77,8 @@ class Table:
         if (found := self.find(name)) is not None:
             return found
         if not self.columns:
-            fault = next((f" (row {row.number} {row.fault})" for row in self.rows() if row.fault), "")
-            raise SettingsError(f"{self.name} has no rows that can be read{fault}")
+            cause = next((f" (row {row.number} {row.error})" for row in self.rows() if row.error), "")
+            raise SettingsError(f"{self.name} has no rows that can be read{cause}")
         row = self.reader.header.number if isinstance(self.reader, Grid) else 0
         header = f" (from row {row}; --header-row names another)" if row else ""
         if row and self.format != "xlsx" and len(self.columns) == 1:
@@ -92,7 +87,7 @@ class Table:
 
 
 def is_skipped(row: Row) -> bool:
-    return row.fault is None and all(map(is_blank, row.cells.values()))
+    return row.error is None and all(map(is_blank, row.cells.values()))
 
 
 @contextmanager
@@ -106,18 +101,13 @@ def open_table(
     """
     options, wanted = options or ReadOptions(), wanted or [TEXT_COLUMN]
     with open_input(source, options.encoding) as file:
-        format = _format_of(file, options, wanted)
-        _refuse_idle_flags(options, format, file.name)
+        format = _detect_format(file, options, wanted)
+        _refuse_unused_flags(options, format, file.name)
         reader = _reader(file, format, options, wanted)
-        if isinstance(reader, Grid) and reader.header.rival:
-            either = f"row {reader.header.number} or row {reader.header.rival}"
-            raise SettingsError(f"the header of {file.name} could be {either}; say which with --header-row")
-        if isinstance(reader, Grid) and reader.header.number > 1 and options.header_row is None:
-            log.info("found the header; --header-row names another", row=reader.header.number)
         yield Table(file, options, format, reader)
 
 
-def _format_of(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> str:
+def _detect_format(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> str:
     if options.format is not None:
         if options.format not in FORMATS:
             raise SettingsError(f"--format: expected one of {', '.join(FORMATS)}")
@@ -141,13 +131,15 @@ def _format_of(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> 
     if named == "jsonl" and not start.lstrip().startswith(("[", "{\n")):
         return named
     if named in ("json", "jsonl") or (named is None and _JSON_START.match(start)):
-        return "jsonl" if has_a_record_a_line(file) else "json"
-    cut_as_told = options.delimiter is not None or options.header_row is not None or options.no_quotes
-    is_table = named or cut_as_told or list(wanted) != [TEXT_COLUMN] or is_delimited(file, options, wanted)
+        return "jsonl" if records.has_a_record_a_line(file) else "json"
+    has_table_flags = options.delimiter is not None or options.header_row is not None or options.no_quotes
+    is_table = (
+        named or has_table_flags or list(wanted) != [TEXT_COLUMN] or is_delimited(file, options, wanted)
+    )
     return "csv" if is_table else "lines"
 
 
-def _refuse_idle_flags(options: ReadOptions, format: str, name: str) -> None:
+def _refuse_unused_flags(options: ReadOptions, format: str, name: str) -> None:
     for flag, is_given, formats in (
         ("--sheet", options.sheet is not None, ("xlsx",)),
         ("--delimiter", options.delimiter is not None, ("csv", "tsv")),
@@ -171,9 +163,10 @@ def _reader(file: InputFile, format: str, options: ReadOptions, wanted: Sequence
 
             return Parquet(file)
         case "json":
-            return JsonDocument(file, wanted)
+            rows = records.read_json(file, wanted)
+            return records.Records(lambda: rows)
         case "jsonl":
-            return JsonLines(file)
+            return records.Records(lambda: records.read_json_lines(file))
         case "lines":
-            return Lines(file, wanted[0])
+            return records.Records(lambda: records.read_lines(file, wanted[0]), wanted[:1])
     return read_delimited(file, options, wanted)

@@ -5,12 +5,12 @@ from rich.table import Table
 from rich.text import Text
 
 from nimble_worker.batch.row_results import Summary
-from nimble_worker.batch.rows import as_text
+from nimble_worker.batch.rows import as_text, clipped
 from nimble_worker.cli.terminal import printable
 from nimble_worker.core.job import Question
 
-_MOST_ANSWERS_SHOWN = 8
-_LONGEST_SHOWN = 40
+_MAX_ANSWERS_SHOWN = 8
+_MAX_SHOWN_LENGTH = 40
 
 
 def print_summary(summary: Summary, blank: int) -> None:
@@ -37,17 +37,13 @@ def print_summary(summary: Summary, blank: int) -> None:
 
 def _counts(question: Question, summary: Summary) -> list[tuple[Text, int]]:
     counts = summary.answers[question.id]
-    shown = counts.most_common(_MOST_ANSWERS_SHOWN)
+    shown = counts.most_common(_MAX_ANSWERS_SHOWN)
     if question.kind == "score":
         levels = [option for option in question.options if option.key in dict(shown)]
         shown = [(f"{level.key} {as_text(level.description)}", counts[level.key]) for level in levels]
-    lines = [(Text(printable(_clipped(label))), count) for label, count in shown]
+    lines = [(Text(printable(clipped(label, _MAX_SHOWN_LENGTH))), count) for label, count in shown]
     if more := len(counts) - len(shown):
         lines.append((Text(f"({more} more)", "dim"), counts.total() - sum(count for _, count in shown)))
     if question.threshold is not None:
         lines.append((Text("(to review)", "yellow"), summary.to_review[question.id]))
     return lines
-
-
-def _clipped(label: str) -> str:
-    return label if len(label) <= _LONGEST_SHOWN else label[:_LONGEST_SHOWN] + "..."

@@ -21,12 +21,12 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit probabilities to your labels, and show the change on rows that the fit did not see."""
+    from nimble_worker.batch.files import check_output, write_output
     from nimble_worker.cli.quality_tables import print_calibration, print_json
     from nimble_worker.core.calibration import Calibration
     from nimble_worker.core.errors import SettingsError
     from nimble_worker.core.text_files import user_path
     from nimble_worker.evaluation import calibrating
-    from nimble_worker.evaluation.outputs import check_output, write_output
     from nimble_worker.store.calibration_file import calibration_json
     from nimble_worker.store.resolve import origin_of
 

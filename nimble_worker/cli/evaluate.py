@@ -28,6 +28,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Hold answers against your labels, and find the threshold above which to automate."""
+    from nimble_worker.batch.files import check_output, write_output
     from nimble_worker.cli.quality_tables import print_evaluation, print_json
     from nimble_worker.core.errors import SettingsError
     from nimble_worker.core.text_files import user_path
@@ -35,7 +36,6 @@ def evaluate(
     from nimble_worker.evaluation.against import both_sides
     from nimble_worker.evaluation.automation import target_from
     from nimble_worker.evaluation.calibrating import cautions
-    from nimble_worker.evaluation.outputs import check_output, write_output
 
     target = target_from(target_accuracy)
     sides = both_sides(settings, against) if against else [settings]

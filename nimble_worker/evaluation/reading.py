@@ -97,8 +97,8 @@ def _read_jobs(table: Table, questions: Sequence[Question], labelled: Labelled) 
 
 
 def _job_in(row: Row, questions: Sequence[Question]) -> Job | NimbleError:
-    if row.fault:
-        return InvalidJobError(("row",), row.fault)
+    if row.error:
+        return InvalidJobError(("row",), row.error)
     document = {**row.cells, "labels": None, "model": None, "logits": True}
     if questions:
         document["questions"] = {question.id: question.to_document() for question in questions}
@@ -124,8 +124,8 @@ def _read_table(table: Table, reading: DatasetOptions, labelled: Labelled) -> No
     labels, labelled_ids = _Labels(table.name), set[str]()
     for row in table.rows():
         cells = [(name, readers[name], row.cells.get(column)) for name, column in columns.items()]
-        places = {} if row.fault else labels.read(row, cells)
-        if not places and not row.fault:
+        places = {} if row.error else labels.read(row, cells)
+        if not places and not row.error:
             labelled.unlabelled += 1
             continue
         labelled_ids.update(places)

@@ -107,7 +107,7 @@ def test_text_too_long_for_a_cell_goes_on_in_further_columns(batch):
 
 
 def test_more_rows_than_a_sheet_holds_are_refused_before_any_is_scored(batch, monkeypatch):
-    monkeypatch.setattr("nimble_worker.batch.writers.excel._MOST_ROWS", 3)
+    monkeypatch.setattr("nimble_worker.batch.writers.excel._MAX_ROWS", 3)
     done = batch("-", "-o", "out.xlsx", stdin=b"a\nb\nc\n")
     assert (done.status, batch.scorer.jobs) == (2, [])
     assert "a sheet holds 2 rows, and the input has 3" in done.stderr

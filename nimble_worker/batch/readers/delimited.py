@@ -10,8 +10,8 @@ from itertools import chain
 
 from nimble_worker.batch.columns import quoted
 from nimble_worker.batch.input_file import InputFile, ReadOptions
-from nimble_worker.batch.readers.grid import Grid, header_of, sample_of
-from nimble_worker.batch.readers.header import Header, Record, is_spaced
+from nimble_worker.batch.readers.grid import Grid
+from nimble_worker.batch.readers.header import Header, Record, find_header, is_spaced, sample_of
 from nimble_worker.batch.rows import as_text, is_blank
 from nimble_worker.core.errors import SettingsError
 
@@ -21,13 +21,13 @@ _NAMED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 _NO_DELIMITER = "\udfff"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 # Above a job's own limit, yet it keeps an unclosed quote from drawing a whole file into memory.
-_LONGEST_CELL = 2**26
+_MAX_CELL_LENGTH = 2**26
 _SAMPLE_CHARACTERS = 2**22
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """The start of the file, as one delimiter cuts it."""
+class _Dialect:
+    """The start of the file, as one delimiter splits it."""
 
     delimiter: str
     header: Header
@@ -40,23 +40,29 @@ class _Reading:
         return len(self.header.cells)
 
     @property
-    def evenness(self) -> float:
+    def consistency(self) -> float:
         return sum(len(cells) == self.width for _, cells in self.body) / len(self.body) if self.body else 1
 
     @property
     def may_be_prose(self) -> bool:
-        cut = [cells for _, cells in self.body if len(cells) > 1]
-        return self.is_spaced if self.header.number else bool(cut) and all(map(is_spaced, cut))
+        split = [cells for _, cells in self.body if len(cells) > 1]
+        return self.is_spaced if self.header.number else bool(split) and all(map(is_spaced, split))
 
     @property
-    def merit(self) -> tuple[int, bool, float, int, bool]:
-        evenness = self.evenness if self.width > 1 else 0.5
-        return self.header.found, not self.may_be_prose, evenness, self.width, bool(self.header.rival)
+    def score(self) -> tuple[int, bool, float, int, bool]:
+        consistency = self.consistency if self.width > 1 else 0.5
+        return (
+            self.header.found,
+            not self.may_be_prose,
+            consistency,
+            self.width,
+            bool(self.header.alternative),
+        )
 
-    def fault_of(self, cells: Sequence[str]) -> str | None:
+    def error_of(self, cells: Sequence[str]) -> str | None:
         if extra := cells[self.width :]:
             # A blank last cell may be all that was pushed out, by a comma and its space in the text.
-            is_shifted = any(cell.startswith(" ") for cell in cells[1 : self.width]) and self.evenness
+            is_shifted = any(cell.startswith(" ") for cell in cells[1 : self.width]) and self.consistency
             if is_shifted or not all(map(is_blank, extra)):
                 cause = f"is a {quoted(self.delimiter)} in a cell without quotes round it?"
                 return f"has {len(cells)} cells, and the header {self.width}; {cause}"
@@ -69,55 +75,55 @@ class _Reading:
 
 
 def read_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> Grid:
-    readings = _readings(file, options, wanted)
-    if not readings:
+    dialects = _dialects(file, options, wanted)
+    if not dialects:
         if options.header_row:
             raise SettingsError(f"--header-row: no row begins on line {options.header_row} of {file.name}")
         return Grid(list, Header(0, [], 0))
-    best, *others = readings
-    if others and best.width > 1 and others[0].merit == best.merit:
+    best, *others = dialects
+    if others and best.width > 1 and others[0].score == best.score:
         either = f"{quoted(best.delimiter)} or by {quoted(others[0].delimiter)}"
         raise SettingsError(f"{file.name} could be cut by {either}; say which with --delimiter")
     delimiter = best.delimiter if best.width > 1 or not others else _NO_DELIMITER
     records = partial(_records, file, delimiter, options.no_quotes, spaced=best.is_spaced)
-    return Grid(records, best.header, "", best.fault_of)
+    return Grid(records, best.header.confirmed(file.name, options.header_row), "", best.error_of)
 
 
 def is_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> bool:
     """For a file whose name does not say: whether it is a table, or lines of text."""
-    for reading in _readings(file, options, wanted)[:1]:
-        header, is_cut = reading.header, reading.width > 1 and bool(reading.body)
-        if reading.is_spaced:
-            is_table = header.number == 1 and is_cut and reading.evenness == 1
+    for dialect in _dialects(file, options, wanted)[:1]:
+        header, is_split = dialect.header, dialect.width > 1 and bool(dialect.body)
+        if dialect.is_spaced:
+            is_table = header.number == 1 and is_split and dialect.consistency == 1
         else:
-            is_table = header.number == 1 or (reading.width > 1 and reading.evenness > 0)
+            is_table = header.number == 1 or (dialect.width > 1 and dialect.consistency > 0)
         if header.found and is_table:
             return True
         # In prose, a space follows a comma.
-        is_prose = reading.is_spaced or any(as_text(cell).startswith(" ") for cell in header.cells)
-        if is_cut and reading.evenness >= 0.5 and (header.found or not is_prose):
+        is_prose = dialect.is_spaced or any(as_text(cell).startswith(" ") for cell in header.cells)
+        if is_split and dialect.consistency >= 0.5 and (header.found or not is_prose):
             raise SettingsError(
                 f"{file.name} could be a table or lines of text; give --format csv or --format lines"
             )
     return False
 
 
-def _readings(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> list[_Reading]:
+def _dialects(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> list[_Dialect]:
     """Best first."""
-    readings = (_reading(file, options, wanted, delimiter) for delimiter in _candidates(file, options))
-    return sorted(filter(None, readings), key=lambda reading: reading.merit, reverse=True)
+    dialects = (_dialect(file, options, wanted, delimiter) for delimiter in _candidates(file, options))
+    return sorted(filter(None, dialects), key=lambda dialect: dialect.score, reverse=True)
 
 
-def _reading(
+def _dialect(
     file: InputFile, options: ReadOptions, wanted: Sequence[str], delimiter: str, *, spaced: bool = False
-) -> _Reading | None:
+) -> _Dialect | None:
     with closing(_records(file, delimiter, options.no_quotes, spaced=spaced, sampling=True)) as records:
         sample = sample_of(records, options.header_row)
-    if (header := header_of(sample, options.header_row, wanted)) is None:
+    if (header := find_header(sample, options.header_row, wanted)) is None:
         return None
     if not spaced and is_spaced(header.cells):
-        return _reading(file, options, wanted, delimiter, spaced=True)
-    return _Reading(delimiter, header, [record for record in sample if record[0] > header.number], spaced)
+        return _dialect(file, options, wanted, delimiter, spaced=True)
+    return _Dialect(delimiter, header, [record for record in sample if record[0] > header.number], spaced)
 
 
 def _candidates(file: InputFile, options: ReadOptions) -> Sequence[str]:
@@ -137,7 +143,7 @@ def _records(
     file: InputFile, delimiter: str, no_quotes: bool, *, spaced: bool = False, sampling: bool = False
 ) -> Generator[Record]:
     """Each with the line on which it begins. A sample forgives bad quoting, as its delimiter may be wrong."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
     with file.text(newline="") as text:
         first = text.readline()
         rest = _first_lines(text) if sampling else text
@@ -155,7 +161,9 @@ def _records(
                 yield line, [] if cells == ["\x1a"] else cells
                 line = reader.line_num + 1
         except csv.Error as error:
-            raise SettingsError(f"{file.name}, line {line}: {_fault(error, line, reader.line_num)}") from None
+            raise SettingsError(
+                f"{file.name}, line {line}: {_quoting_error(error, line, reader.line_num)}"
+            ) from None
 
 
 def _first_lines(lines: Iterator[str]) -> Iterator[str]:
@@ -165,9 +173,9 @@ def _first_lines(lines: Iterator[str]) -> Iterator[str]:
         yield line
 
 
-def _fault(error: csv.Error, first_line: int, last_line: int) -> str:
+def _quoting_error(error: csv.Error, first_line: int, last_line: int) -> str:
     if "field limit" in str(error):
-        cause = f"a cell is over {_LONGEST_CELL} characters long, or its quote is never closed"
+        cause = f"a cell is over {_MAX_CELL_LENGTH} characters long, or its quote is never closed"
     elif "end of data" in str(error):
         cause = "a cell opens with a quote that is never closed"
     else:

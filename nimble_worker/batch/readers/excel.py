@@ -13,8 +13,8 @@ from openpyxl.styles.numbers import is_datetime
 
 from nimble_worker.batch.columns import folded, listed, quoted
 from nimble_worker.batch.input_file import InputFile, ReadOptions
-from nimble_worker.batch.readers.grid import Grid, header_of, sample_of
-from nimble_worker.batch.readers.header import Header, Record
+from nimble_worker.batch.readers.grid import Grid
+from nimble_worker.batch.readers.header import Header, Record, find_header, sample_of
 from nimble_worker.batch.rows import NoValue
 from nimble_worker.core.errors import NimbleError, SettingsError
 
@@ -33,17 +33,19 @@ def read_excel(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> 
     headers = {}
     for sheet in book.sheets(options.sheet):
         with closing(book.records(sheet)) as records:
-            if header := header_of(sample_of(records, options.header_row), options.header_row, wanted):
+            if header := find_header(sample_of(records, options.header_row), options.header_row, wanted):
                 headers[sheet] = header
     if not headers:
         if options.header_row:
             raise SettingsError(f"--header-row: row {options.header_row} of {file.name} is empty")
         return Grid(list, Header(0, [], 0))
     most = max(header.found for header in headers.values())
-    fitting = [sheet for sheet, header in headers.items() if header.found == most]
-    if len(fitting) > 1:
-        raise SettingsError(f"{file.name} has the sheets {listed(fitting)}; choose one with --sheet")
-    return Grid(partial(book.records, fitting[0]), headers[fitting[0]])
+    matching = [sheet for sheet, header in headers.items() if header.found == most]
+    if len(matching) > 1:
+        raise SettingsError(f"{file.name} has the sheets {listed(matching)}; choose one with --sheet")
+    return Grid(
+        partial(book.records, matching[0]), headers[matching[0]].confirmed(file.name, options.header_row)
+    )
 
 
 class _Workbook:
@@ -125,5 +127,5 @@ def _padded(number: int, pattern: str) -> str:
         return str(number)
     digits = str(number).zfill(places)
     # The first place takes the digits that the others have no room for.
-    shares = iter([digits[: len(digits) - places + 1], *digits[len(digits) - places + 1 :]])
-    return "".join(next(shares) if piece[2] == "0" else "".join(piece) for piece in pieces)
+    groups = iter([digits[: len(digits) - places + 1], *digits[len(digits) - places + 1 :]])
+    return "".join(next(groups) if piece[2] == "0" else "".join(piece) for piece in pieces)

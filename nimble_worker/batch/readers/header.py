@@ -7,21 +7,34 @@ word as a value. Taking either for the header would lose rows, or classify the w
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from nimble_worker.batch.columns import column_names, folded
-from nimble_worker.batch.rows import as_text
+from nimble_worker.batch.rows import as_text, is_blank
+from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
 
 Record = tuple[int, Sequence[object]]
+
+_SAMPLE_RECORDS = 50
 
 
 @dataclass(frozen=True)
 class Header:
-    """`found` counts the wanted columns in it. `rival` is another row that is as likely to be it."""
+    """`found` counts the wanted columns in it. `alternative` is another row that is as likely to be it."""
 
     number: int
     cells: Sequence[object]
     found: int
-    rival: int | None = None
+    alternative: int | None = None
+
+    def confirmed(self, file_name: str, given_row: int | None) -> "Header":
+        if self.alternative:
+            either = f"row {self.number} or row {self.alternative}"
+            raise SettingsError(f"the header of {file_name} could be {either}; say which with --header-row")
+        if self.number > 1 and given_row is None:
+            log.info("found the header; --header-row names another", row=self.number)
+        return self
 
 
 class _Candidate:
@@ -30,28 +43,28 @@ class _Candidate:
         texts = [as_text(cell) for cell in self.cells]
         self.last_line = self.number + sum(text.count("\n") for text in texts)
         self.texts = {at: text[:200].strip('\ufeff"') for at, text in enumerate(texts) if text.strip()}
-        self.extent = max(self.texts) + 1
-        self.numbered = {place for place, text in self.texts.items() if _is_number_like(text.strip())}
-        names = column_names([self.texts.get(place) for place in range(self.extent)])
+        self.width = max(self.texts) + 1
+        self.numbered = {index for index, text in self.texts.items() if _is_number_like(text.strip())}
+        names = column_names([self.texts.get(index) for index in range(self.width)])
         self.found = len(asked & {folded(name) for at in self.texts for name in (self.texts[at], names[at])})
         self.is_prose = is_spaced(texts)
 
-    def stands_out(self, below: Sequence["_Candidate"]) -> bool:
+    def heads_numbers(self, below: Sequence["_Candidate"]) -> bool:
         """Whether a word of it heads a column of numbers, ids or dates."""
         rows = [row for row in below if row.texts != self.texts]
-        for place in self.texts.keys() - self.numbered:
-            filled = [place in row.numbered for row in rows if place in row.texts]
+        for index in self.texts.keys() - self.numbered:
+            filled = [index in row.numbered for row in rows if index in row.texts]
             if filled and all(filled):
                 return True
         return False
 
-    def is_set_off(self, above: "_Candidate") -> bool:
+    def follows_a_gap(self, above: "_Candidate") -> bool:
         """Whether it is a row of words that follows a blank one."""
         return self.number > above.last_line + 1 and not self.numbered
 
     def could_head(self, row: "_Candidate") -> bool:
-        is_full = len(self.texts) > max(1, self.extent / 2) and (row.is_prose or not self.is_prose)
-        return is_full and (self.extent >= row.extent or self.found > 0)
+        is_full = len(self.texts) > max(1, self.width / 2) and (row.is_prose or not self.is_prose)
+        return is_full and (self.width >= row.width or self.found > 0)
 
 
 def is_spaced(cells: Sequence[object]) -> bool:
@@ -59,47 +72,54 @@ def is_spaced(cells: Sequence[object]) -> bool:
     return len(cells) > 1 and all(as_text(cell).startswith(" ") for cell in cells[1:])
 
 
-def find_header(sample: Sequence[Record], wanted: Iterable[str]) -> Header | None:
-    """The first record that names the most wanted columns; without one, the first that is no title.
+def sample_of(records: Iterable[Record], header_row: int | None) -> list[Record]:
+    """The first records that are not blank, from the header on if it is known."""
+    filled = (record for record in records if not all(map(is_blank, record[1])))
+    return list(islice((record for record in filled if record[0] >= (header_row or 0)), _SAMPLE_RECORDS))
 
-    No record of `sample` may be blank.
-    """
+
+def find_header(sample: Sequence[Record], header_row: int | None, wanted: Iterable[str]) -> Header | None:
+    """The first record that names the most wanted columns; without one, the first that is no title."""
+    if header_row == 0:
+        return Header(0, [None] * max((len(cells) for _, cells in sample), default=0), 0)
     asked = set(map(folded, wanted))
-    rows = [_Candidate(record, asked) for record in sample]
+    rows = [_Candidate(record, asked) for record in sample if header_row in (None, record[0])]
     if not rows:
         return None
-    usual = Counter(sorted((row.extent for row in rows), reverse=True)).most_common(1)[0][0]
+    usual = Counter(sorted((row.width for row in rows), reverse=True)).most_common(1)[0][0]
 
     # Of each row that may be the header: how many columns it names, and whether it spans the table.
     ranks = [
         (0, False)
-        if row.found == 1 and _is_a_value(rows[:place], row, rows[place + 1 :])
-        else (row.found, row.extent >= usual)
-        for place, row in enumerate(rows)
+        if row.found == 1 and _is_a_value(rows[:index], row, rows[index + 1 :])
+        else (row.found, row.width >= usual)
+        for index, row in enumerate(rows)
     ]
-    place = ranks.index(max(ranks))
-    best, found = rows[place], ranks[place][0]
-    return Header(best.number, best.cells, found, _rival(best, rows[place + 1 :], usual) if found else None)
+    index = ranks.index(max(ranks))
+    best, found = rows[index], ranks[index][0]
+    return Header(
+        best.number, best.cells, found, _alternative(best, rows[index + 1 :], usual) if found else None
+    )
 
 
-def _rival(best: _Candidate, below: Sequence[_Candidate], usual_extent: int) -> int | None:
+def _alternative(best: _Candidate, below: Sequence[_Candidate], usual_width: int) -> int | None:
     """The row that may be the header, if `best` may be a title."""
-    if best.stands_out(below):
+    if best.heads_numbers(below):
         return None
-    is_narrow = best.extent < usual_extent
-    for place, row in enumerate(below):
-        if row.extent < usual_extent or row.texts == best.texts:
+    is_narrow = best.width < usual_width
+    for index, row in enumerate(below):
+        if row.width < usual_width or row.texts == best.texts:
             continue
-        stands_out = row.stands_out(below[place + 1 :])
-        lacks_the_column = place == 0 and is_narrow and stands_out and not row.is_prose
-        if lacks_the_column or (row.found >= best.found and (stands_out or is_narrow)):
+        heads_numbers = row.heads_numbers(below[index + 1 :])
+        lacks_the_column = index == 0 and is_narrow and heads_numbers and not row.is_prose
+        if lacks_the_column or (row.found >= best.found and (heads_numbers or is_narrow)):
             return row.number
     return None
 
 
 def _is_a_value(above: Sequence[_Candidate], row: _Candidate, below: Sequence[_Candidate]) -> bool:
     is_under_a_header = any(other.could_head(row) for other in above)
-    return is_under_a_header and not row.stands_out(below) and not row.is_set_off(above[-1])
+    return is_under_a_header and not row.heads_numbers(below) and not row.follows_a_gap(above[-1])
 
 
 def _is_number_like(text: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from nimble_worker.batch.columns import TEXT_COLUMN, folded, listed, quoted
@@ -15,17 +15,17 @@ from nimble_worker.core.strict_json import MAX_DEPTH
 _SPACE = re.compile(r"\s*")
 
 
-class _Repeating(dict[str, Any]):
-    """An object in which the key `repeated` came twice."""
+class _WithDuplicate(dict[str, Any]):
+    """An object in which the key `duplicate` came twice."""
 
-    repeated = ""
+    duplicate = ""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
-        members = _Repeating(members)
-        members.repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        members = _WithDuplicate(members)
+        members.duplicate = Counter(key for key, _ in pairs).most_common(1)[0][0]
     return members
 
 
@@ -33,105 +33,44 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-class Lines:
-    """Each line is a text, in the one column."""
-
-    def __init__(self, file: InputFile, column: str) -> None:
-        self._file, self.columns = file, [column]
-
-    def rows(self) -> Iterator[Row]:
-        for number, line in _lines(self._file):
-            yield Row(number, {self.columns[0]: line})
+class Records:
+    def __init__(self, rows: Callable[[], Iterable[Row]], columns: Sequence[str] = ()) -> None:
+        self.rows, self.columns = rows, columns
 
 
-class _Objects:
-    def __init__(self, file: InputFile) -> None:
-        self._file = file
-        self._keys: dict[str, None] = {}
-
-    @property
-    def columns(self) -> list[str]:
-        return list(self._keys)
-
-    def _row(self, number: int, record: object, *, may_be_deep: bool = True) -> Row:
-        if record is None or isinstance(record, str):
-            record = {} if record is None else {TEXT_COLUMN: record}
-        if not isinstance(record, dict):
-            return Row(number, {}, "is neither an object nor a string")
-        if may_be_deep and _is_too_deep(record):
-            return Row(number, {}, f"is nested deeper than the limit of {MAX_DEPTH} levels")
-        self._keys.update(dict.fromkeys(record))
-        fault = f"has the key {quoted(record.repeated)} twice" if isinstance(record, _Repeating) else None
-        return Row(number, record, fault)
+def read_lines(file: InputFile, column: str) -> Iterator[Row]:
+    return (Row(number, {column: line}) for number, line in _lines(file))
 
 
-class JsonLines(_Objects):
-    """A line that is not JSON is that row's fault alone."""
-
-    def rows(self) -> Iterator[Row]:
-        for number, line in _lines(self._file):
-            if not line.strip():
-                continue
-            try:
-                record = _DECODER.decode(line)
-            except (ValueError, RecursionError) as error:
-                yield Row(number, {}, f"is not valid JSON{_detail(error, 'column {0.colno}')}")
-            else:
-                yield self._row(number, record, may_be_deep=line.count("{") + line.count("[") > MAX_DEPTH)
-
-
-class JsonDocument(_Objects):
-    """An array of rows, perhaps within objects; or objects one after another. Read whole."""
-
-    def __init__(self, file: InputFile, wanted: Sequence[str]) -> None:
-        super().__init__(file)
-        self._wanted = {folded(part) for name in wanted for part in (name, name.partition(".")[0])}
-        values = self._values()
-        self._records = self._unwrapped(values[0]) if len(values) == 1 else values
-
-    def rows(self) -> Iterator[Row]:
-        for number, record in enumerate(self._records, start=1):
-            yield self._row(number, record)
-
-    def _values(self) -> list[object]:
-        with self._file.text(newline=None) as stream:
-            text = stream.read().rstrip().removesuffix("\x1a")
-        values, at = [], 0
+def read_json_lines(file: InputFile) -> Iterator[Row]:
+    """A line that is not JSON is that row's error alone."""
+    for number, line in _lines(file):
+        if not line.strip():
+            continue
         try:
-            while (space := _SPACE.match(text, at)) and space.end() < len(text):
-                value, at = _DECODER.raw_decode(text, space.end())
-                values.append(value)
+            record = _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
-            detail = _detail(error, "line {0.lineno}, column {0.colno}")
-            raise SettingsError(
-                f"{self._file.name} is not valid JSON{detail}; if it is another format, give --format"
-            ) from None
-        return values
+            yield Row(number, {}, f"is not valid JSON{_detail(error, 'column {0.colno}')}")
+        else:
+            yield _row(number, record, may_be_deep=line.count("{") + line.count("[") > MAX_DEPTH)
 
-    def _unwrapped(self, document: object) -> list[object]:
-        if isinstance(document, list):
-            return document
-        # The second is a labelled job, whose state may hold arrays of its own.
-        if not isinstance(document, dict) or {"state", "labels"} <= document.keys():
-            return [document]
-        tables = list(_tables_in(document))
-        fitting = [rows for rows in tables if any(map(self._has_a_wanted_key, rows))]
-        if self._has_a_wanted_key({key: value for key, value in document.items() if isinstance(value, str)}):
-            fitting.append([document])
-        if len(chosen := fitting or tables) == 1:
-            return chosen[0]
-        values = list(document.values())
-        if len(values) == 1 and isinstance(values[0], list):
-            return values[0]
-        if chosen or (values and all(isinstance(value, dict | list) for value in values)):
-            raise SettingsError(
-                f"{self._file.name} is an object with the keys {listed(list(document))}, and its rows are "
-                "not in one plain place; save them as one array of objects, or as JSON Lines"
-            )
-        return [document]
 
-    def _has_a_wanted_key(self, record: object) -> bool:
-        return isinstance(record, dict) and not self._wanted.isdisjoint(map(folded, record))
+def read_json(file: InputFile, wanted: Sequence[str]) -> list[Row]:
+    """An array of rows, perhaps within objects; or objects one after another."""
+    with file.text(newline=None) as stream:
+        text = stream.read().rstrip().removesuffix("\x1a")
+    values, at = [], 0
+    try:
+        while (space := _SPACE.match(text, at)) and space.end() < len(text):
+            value, at = _DECODER.raw_decode(text, space.end())
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        detail = _detail(error, "line {0.lineno}, column {0.colno}")
+        raise SettingsError(
+            f"{file.name} is not valid JSON{detail}; if it is another format, give --format"
+        ) from None
+    records = _records_in(values[0], wanted, file.name) if len(values) == 1 else values
+    return [_row(number, record) for number, record in enumerate(records, start=1)]
 
 
 def has_a_record_a_line(file: InputFile) -> bool:
@@ -142,6 +81,43 @@ def has_a_record_a_line(file: InputFile) -> bool:
         return second is not None and isinstance(_DECODER.decode(first), dict | str)
     except (ValueError, RecursionError):
         return False
+
+
+def _row(number: int, record: object, *, may_be_deep: bool = True) -> Row:
+    if record is None or isinstance(record, str):
+        record = {} if record is None else {TEXT_COLUMN: record}
+    if not isinstance(record, dict):
+        return Row(number, {}, "is neither an object nor a string")
+    if may_be_deep and _is_too_deep(record):
+        return Row(number, {}, f"is nested deeper than the limit of {MAX_DEPTH} levels")
+    error = f"has the key {quoted(record.duplicate)} twice" if isinstance(record, _WithDuplicate) else None
+    return Row(number, record, error)
+
+
+def _records_in(document: object, wanted: Sequence[str], file_name: str) -> list[object]:
+    if isinstance(document, list):
+        return document
+    # The second is a labelled job, whose state may hold arrays of its own.
+    if not isinstance(document, dict) or {"state", "labels"} <= document.keys():
+        return [document]
+    keys = {folded(part) for name in wanted for part in (name, name.partition(".")[0])}
+    tables = list(_tables_in(document))
+    matching = [
+        rows for rows in tables if any(keys & set(map(folded, row)) for row in rows if isinstance(row, dict))
+    ]
+    if any(folded(key) in keys for key, value in document.items() if isinstance(value, str)):
+        matching.append([document])
+    if len(candidates := matching or tables) == 1:
+        return candidates[0]
+    values = list(document.values())
+    if len(values) == 1 and isinstance(values[0], list):
+        return values[0]
+    if candidates or (values and all(isinstance(value, dict | list) for value in values)):
+        raise SettingsError(
+            f"{file_name} is an object with the keys {listed(list(document))}, and its rows are "
+            "not in one plain place; save them as one array of objects, or as JSON Lines"
+        )
+    return [document]
 
 
 def _lines(file: InputFile) -> Iterator[tuple[int, str]]:

@@ -21,8 +21,8 @@ from nimble_worker.batch.table import Table
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
 
-_MOST_ROWS, _MOST_COLUMNS, _LONGEST_CELL = 1_048_576, 16_384, 32_767
-_MOST_DIGITS = 15
+_MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_LENGTH = 1_048_576, 16_384, 32_767
+_MAX_DIGITS = 15
 # What XML cannot hold or would turn into a line feed, and text that looks like the escape for it.
 _ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPE_LENGTH = len("_x0000_")
@@ -31,48 +31,41 @@ _ESCAPE_LENGTH = len("_x0000_")
 def check_fits(table: Table, added: int) -> None:
     """Before any row is scored."""
     instead = "write CSV, JSON Lines or Parquet"
-    if table.total >= _MOST_ROWS:
-        raise SettingsError(
-            f"a sheet holds {_MOST_ROWS - 1} rows, and the input has {table.total}; {instead}"
-        )
-    if (columns := sum(_widths(table).values()) + added) > _MOST_COLUMNS:
-        raise SettingsError(f"a sheet holds {_MOST_COLUMNS} columns, and this needs {columns}; {instead}")
+    if table.total >= _MAX_ROWS:
+        raise SettingsError(f"a sheet holds {_MAX_ROWS - 1} rows, and the input has {table.total}; {instead}")
+    if (columns := sum(_widths(table).values()) + added) > _MAX_COLUMNS:
+        raise SettingsError(f"a sheet holds {_MAX_COLUMNS} columns, and this needs {columns}; {instead}")
 
 
 def write(
     file: IO[bytes], table: Table, names: Mapping[str, str], added: Mapping[str, type], flats: Iterator[Flat]
 ) -> None:
-    book = openpyxl.Workbook(write_only=True)
+    widths, book = _widths(table), openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
-    # What openpyxl leaves open after a failure prints a traceback when it is collected.
     try:
-        _fill(sheet, table, names, added, flats)
+        sheet.append([_cell(sheet, name, Font(bold=True)) for name in [*_headings(names, widths), *added]])
+        for row, flat in zip(table.rows(), flats, strict=True):
+            values = []
+            for column, width in widths.items():
+                pieces = _pieces(row.cells.get(column))
+                values += [*pieces, *[None] * (width - len(pieces))]
+            sheet.append([_cell(sheet, value) for value in [*values, *map(flat.get, added)]])
         with ZipFile(file, "w", ZIP_DEFLATED) as archive:
             ExcelWriter(book, archive).save()
     finally:
+        # What openpyxl leaves open after a failure prints a traceback when it is collected.
         with suppress(Exception):
             sheet.close()
 
 
-def _fill(
-    sheet: Any, table: Table, names: Mapping[str, str], added: Mapping[str, type], flats: Iterator[Flat]
-) -> None:
-    widths = _widths(table)
-    headings = []
+def _headings(names: Mapping[str, str], widths: Mapping[str, int]) -> Iterator[str]:
     for column, name in names.items():
-        more = [unused(f"{name} (part {part})", names.values()) for part in range(2, widths[column] + 1)]
-        headings += [name, *more]
-        if more:
+        yield name
+        if widths[column] > 1:
             log.warning("text too long for a cell goes on in the next columns", column=quoted(name))
-    sheet.append([_text_cell(sheet, heading, Font(bold=True)) for heading in [*headings, *added]])
-    for row, flat in zip(table.rows(), flats, strict=True):
-        values = []
-        for column, width in widths.items():
-            pieces = _pieces(row.cells.get(column))
-            values += [*pieces, *[None] * (width - len(pieces))]
-        values += map(flat.get, added)
-        sheet.append([_cell(sheet, value) for value in values])
+        for part in range(2, widths[column] + 1):
+            yield unused(f"{name} (part {part})", names.values())
 
 
 def _widths(table: Table) -> dict[str, int]:
@@ -88,12 +81,12 @@ def _pieces(cell: object) -> list[Any]:
     if _is_native(cell):
         return [cell]
     text = as_text(cell).encode(errors="backslashreplace").decode()
-    if len(text) * _ESCAPE_LENGTH <= _LONGEST_CELL:
+    if len(text) * _ESCAPE_LENGTH <= _MAX_CELL_LENGTH:
         return [text or None]
     pieces = []
     while text:
-        size = _LONGEST_CELL
-        while (excess := _stored_length(text[:size]) - _LONGEST_CELL) > 0:
+        size = _MAX_CELL_LENGTH
+        while (excess := _stored_length(text[:size]) - _MAX_CELL_LENGTH) > 0:
             size -= math.ceil(excess / _ESCAPE_LENGTH)
         pieces.append(text[:size])
         text = text[size:]
@@ -104,11 +97,11 @@ def _is_native(cell: object) -> bool:
     """Whether Excel holds the value as it is. What it would round or shift is written as text."""
     match cell:
         case int():
-            return len(str(abs(cell))) <= _MOST_DIGITS
+            return len(str(abs(cell))) <= _MAX_DIGITS
         case float():
             return math.isfinite(cell)
         case decimal.Decimal():
-            return bool(cell.is_finite() and len(cell.as_tuple().digits) <= _MOST_DIGITS)
+            return bool(cell.is_finite() and len(cell.as_tuple().digits) <= _MAX_DIGITS)
         case datetime.date() | datetime.time():
             return bool(
                 getattr(cell, "tzinfo", None) is None
@@ -127,13 +120,11 @@ def _stored_length(text: str) -> int:
     return len(_escaped(text).encode("utf-16-le")) // 2
 
 
-def _cell(sheet: Any, value: object) -> object:
-    return _text_cell(sheet, value) if isinstance(value, str) else value
-
-
-def _text_cell(sheet: Any, text: str, font: Font | None = None) -> object:
-    text = text.encode(errors="backslashreplace").decode()
-    if _stored_length(text) > _LONGEST_CELL:
+def _cell(sheet: Any, value: object, font: Font | None = None) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.encode(errors="backslashreplace").decode()
+    if _stored_length(text) > _MAX_CELL_LENGTH:
         raise SettingsError(f"{quoted(text)} is too long for a cell; write CSV, JSON Lines or Parquet")
     cell = WriteOnlyCell(sheet, _escaped(text))
     cell.data_type = "s"

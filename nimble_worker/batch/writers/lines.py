@@ -1,7 +1,7 @@
 """The formats that grow a row at a time.
 
-A record is an opening, which follows from the input's row alone, and an ending, which holds its
-verdict. So an output can be checked against its input, and is its own account of what is done.
+A record is a prefix, which follows from the input's row alone, and a suffix, which holds its
+result. So an output can be checked against its input, and is its own account of what is done.
 """
 
 import csv
@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Protocol
+from typing import IO
 
 from nimble_worker.batch.row_results import Flat, RowResult, flat_columns, output_names
 from nimble_worker.batch.rows import Row, as_json, as_text
@@ -22,35 +22,23 @@ _FORMULA = re.compile(r"[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
-class LineFormat(Protocol):
-    header: bytes
-    # Each input column's name in the output.
-    names: Mapping[str, str]
-
-    def opening(self, row: Row) -> bytes: ...
-
-    def ending(self, verdict: RowResult) -> bytes: ...
-
-    def read_ending(self, stream: IO[bytes]) -> Flat | None:
-        """None if the file ends first. Raises ValueError for what `ending` did not write."""
-
-
 class JsonLines:
     header = b""
 
     def __init__(self, names: Mapping[str, str]) -> None:
+        """`names` has each input column's name in the output."""
         self.names = names
 
-    def opening(self, row: Row) -> bytes:
+    def prefix(self, row: Row) -> bytes:
         cells = {self.names[column]: as_json(cell) for column, cell in row.cells.items()}
-        return _json_bytes(json.dumps(cells, ensure_ascii=False, separators=(",", ":")))[:-1] + b"," * bool(
-            cells
-        )
+        text = json.dumps(cells, ensure_ascii=False, separators=(",", ":"))
+        return _json_bytes(text)[:-1] + (b"," if cells else b"")
 
-    def ending(self, verdict: RowResult) -> bytes:
-        return _json_bytes(verdict.model_dump_json())[1:] + b"\n"
+    def suffix(self, result: RowResult) -> bytes:
+        return _json_bytes(result.model_dump_json())[1:] + b"\n"
 
-    def read_ending(self, stream: IO[bytes]) -> Flat | None:
+    def read_suffix(self, stream: IO[bytes]) -> Flat | None:
+        """None if the file ends first. Raises ValueError for what `suffix` did not write."""
         line = stream.readline()
         return RowResult.model_validate_json(b"{" + line).flat() if line.endswith(b"\n") else None
 
@@ -58,7 +46,7 @@ class JsonLines:
 class Journal(JsonLines):
     """Only the rows' numbers: their cells are read from the input again at the end, with their types."""
 
-    def opening(self, row: Row) -> bytes:
+    def prefix(self, row: Row) -> bytes:
         return b'{"row":%d,' % row.number
 
     @staticmethod
@@ -68,28 +56,30 @@ class Journal(JsonLines):
 
 class Delimited:
     def __init__(
-        self, columns: Sequence[str], questions: Sequence[Question], delimiter: str, *, marked: bool
+        self, columns: Sequence[str], questions: Sequence[Question], delimiter: str, *, with_bom: bool
     ) -> None:
-        """`marked` starts the file with a byte order mark, without which Excel misreads UTF-8."""
+        """`with_bom` starts the file with a byte order mark, without which Excel misreads UTF-8."""
         self._added, self._delimiter = flat_columns(questions), delimiter
-        self._labels = {as_inert(option.key): option.key for asked in questions for option in asked.options}
-        self.names: Mapping[str, str] = output_names(columns, self._added)
-        self.header = "\ufeff".encode() * marked + self._line([*self.names.values(), *self._added])
+        self._labels = {
+            escape_formula(option.key): option.key for asked in questions for option in asked.options
+        }
+        self.names = output_names(columns, self._added)
+        self.header = "\ufeff".encode() * with_bom + self._line([*self.names.values(), *self._added])
 
-    def opening(self, row: Row) -> bytes:
+    def prefix(self, row: Row) -> bytes:
         return self._line([*map(row.cells.get, self.names), None]).removesuffix(b"\r\n")
 
-    def ending(self, verdict: RowResult) -> bytes:
-        return self._line(map(verdict.flat().get, self._added))
+    def suffix(self, result: RowResult) -> bytes:
+        return self._line(map(result.flat().get, self._added))
 
-    def read_ending(self, stream: IO[bytes]) -> Flat | None:
-        ending = b""
-        while not ending.endswith(b"\n") or ending.count(b'"') % 2:
+    def read_suffix(self, stream: IO[bytes]) -> Flat | None:
+        suffix = b""
+        while not suffix.endswith(b"\n") or suffix.count(b'"') % 2:
             if not (line := stream.readline()):
                 return None
-            ending += line
+            suffix += line
         try:
-            (cells,) = csv.reader(io.StringIO(ending.decode(), newline=""), delimiter=self._delimiter)
+            (cells,) = csv.reader(io.StringIO(suffix.decode(), newline=""), delimiter=self._delimiter)
         except csv.Error as error:
             raise ValueError(error) from error
         return {
@@ -99,17 +89,16 @@ class Delimited:
 
     def _line(self, cells: Iterable[object]) -> bytes:
         line = io.StringIO()
-        csv.writer(line, delimiter=self._delimiter).writerow(as_inert(as_text(cell)) for cell in cells)
+        csv.writer(line, delimiter=self._delimiter).writerow(escape_formula(as_text(cell)) for cell in cells)
         return line.getvalue().encode(errors="backslashreplace")
 
 
-def as_inert(text: str) -> str:
+def escape_formula(text: str) -> str:
     """With an apostrophe in front, if a spreadsheet would run it. A number stays a number."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _json_bytes(text: str) -> bytes:
+    escaped = _UNSAFE_IN_A_LINE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", text)
     # A lone surrogate's replacement is also its escape in JSON.
-    return _UNSAFE_IN_A_LINE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", text).encode(
-        errors="backslashreplace"
-    )
+    return escaped.encode(errors="backslashreplace")

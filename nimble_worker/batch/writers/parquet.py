@@ -37,21 +37,23 @@ _TYPES: list[tuple[set[type], Any]] = [
 def write(
     file: IO[bytes], table: Table, names: Mapping[str, str], added: Mapping[str, type], flats: Iterator[Flat]
 ) -> None:
-    reader = table.reader
-    fields, batches = _kept(reader) if isinstance(reader, Parquet) else _inferred(table)
-    new = [pa.field(name, _arrow_type({kind})) for name, kind in added.items()]
+    reader, metadata = table.reader, None
+    if isinstance(reader, Parquet):
+        fields, batches = reader.schema, _original_batches(reader)
+        if fields.names == list(names.values()):
+            # It tells pandas of the index, and of types that Arrow lacks.
+            metadata = {key: value for key, value in (fields.metadata or {}).items() if key == b"pandas"}
+    else:
+        fields = _infer_fields(table)
+        batches = _converted_batches(table, fields)
     renamed = [field.with_name(name) for field, name in zip(fields, names.values(), strict=True)]
-    schema = pa.schema([*renamed, *new])
-    if isinstance(reader, Parquet) and reader.schema.names == list(names.values()):
-        # It tells pandas of the index, and of types that Arrow lacks.
-        schema = schema.with_metadata(
-            {k: v for k, v in (reader.schema.metadata or {}).items() if k == b"pandas"}
-        )
+    new = [pa.field(name, _arrow_type({kind})) for name, kind in added.items()]
+    schema = pa.schema([*renamed, *new], metadata)
     with pq.ParquetWriter(file, schema) as writer:
         group, size = [], 0
-        for count, columns in batches:
-            verdicts = list(islice(flats, count))
-            answers = [pa.array([flat.get(field.name) for flat in verdicts], field.type) for field in new]
+        for columns in batches:
+            results = list(islice(flats, len(columns[0])))
+            answers = [pa.array([flat.get(field.name) for flat in results], field.type) for field in new]
             group.append(pa.record_batch([*columns, *answers], schema=schema))
             if (size := size + group[-1].nbytes) >= _GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))
@@ -61,37 +63,30 @@ def write(
     table.file.require_unchanged()
 
 
-def _kept(reader: Parquet) -> tuple[list[Any], Iterator[tuple[int, list[Any]]]]:
-    def batches() -> Iterator[tuple[int, list[Any]]]:
-        for batch, rows in reader.batches():
-            # Slices, since Arrow cannot filter every type.
-            start = 0
-            for end in [*(place for place, row in enumerate(rows) if is_skipped(row)), len(rows)]:
-                if end > start:
-                    yield end - start, batch.slice(start, end - start).columns
-                start = end + 1
-
-    return list(reader.schema), batches()
+def _original_batches(reader: Parquet) -> Iterator[list[Any]]:
+    for batch, rows in reader.batches():
+        # Slices, since Arrow cannot filter every type.
+        start = 0
+        for end in [*(index for index, row in enumerate(rows) if is_skipped(row)), len(rows)]:
+            if end > start:
+                yield batch.slice(start, end - start).columns
+            start = end + 1
 
 
-def _inferred(table: Table) -> tuple[list[Any], Iterator[tuple[int, list[Any]]]]:
+def _converted_batches(table: Table, fields: list[Any]) -> Iterator[list[Any]]:
+    rows = table.rows()
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        columns = zip(table.columns, fields, strict=True)
+        yield [_array([row.cells.get(name) for row in batch], field.type) for name, field in columns]
+
+
+def _infer_fields(table: Table) -> list[Any]:
     """A column whose cells are not all of one type is text."""
     kinds: dict[str, set[type]] = {column: set() for column in table.columns}
     for row in table.rows():
         for column, cell in row.cells.items():
-            if cell is not None:
-                kinds[column].add(_kind(cell))
-    types = {column: _arrow_type(found) for column, found in kinds.items()}
-
-    def batches() -> Iterator[tuple[int, list[Any]]]:
-        rows = table.rows()
-        while batch := list(islice(rows, _BATCH_ROWS)):
-            yield (
-                len(batch),
-                [_array([row.cells.get(name) for row in batch], kind) for name, kind in types.items()],
-            )
-
-    return [pa.field("", kind) for kind in types.values()], batches()
+            kinds[column].add(_kind(cell))
+    return [pa.field("", _arrow_type(found - {type(None)})) for found in kinds.values()]
 
 
 def _kind(cell: object) -> type:
