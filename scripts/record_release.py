@@ -181,6 +181,10 @@ def record_batches(scratch, cache):
 
 
 def record_surface(scratch, cache):
+    from tests.paddler import listener
+
+    # The listener here imports modules that the release lacks.
+    sys.modules["tests.rigs.listener"] = listener
     from tests.released import surface
 
     pins = {
