@@ -113,7 +113,7 @@ class FileFlags:
         "NAME", "A column of image paths, relative to the input. Repeatable.", "--image-column"
     )
     format: str | None = _file("FORMAT", "csv, tsv, xlsx, parquet, json, jsonl or lines. Default: found.")
-    encoding: str | None = _file("NAME", "For other than UTF-8, UTF-16 or Windows-1252.")
+    encoding: str | None = _file("NAME", "Such as cp1253. Default: found.")
     delimiter: str | None = _file("SIGN", "One character, or tab. Default: found.")
     sheet: str | None = _file("NAME", "Default: the one sheet that has the columns.")
     header_row: int | None = _file("N", "The header's row, or 0 if there is none. Default: found.", min=0)

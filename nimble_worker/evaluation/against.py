@@ -7,23 +7,11 @@ from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.settings import PRECISIONS, Settings, load_settings
 from nimble_worker.core.text_files import user_path
 
-_KEYS = (
-    "model",
-    "revision",
-    "layout",
-    "adapter",
-    "calibration",
-    "device",
-    "precision",
-    "gpu_tuning",
-    "balancer",
-)
-# A setting that was chosen for one model says nothing of another.
-_TIED = {
+# What may be changed, and the settings that are then dropped: they were chosen for the other value.
+_DEPENDENTS = {
     "model": ("revision", "layout", "adapter", "calibration", "precision"),
-    "revision": ("calibration",),
-    "layout": ("calibration",),
-    "adapter": ("calibration",),
+    **dict.fromkeys(("revision", "layout", "adapter"), ("calibration",)),
+    **dict.fromkeys(("calibration", "device", "precision", "gpu_tuning"), ()),
     "balancer": ("model", "calibration"),
 }
 
@@ -32,11 +20,8 @@ def both_sides(settings: Settings, changes: Sequence[str]) -> list[Settings]:
     """The first run's settings, and the same changed. The second is local unless it names a balancer."""
     changed = dict(map(_change, changes))
     sides = [settings, other := _changed(settings, changed)]
-    if (
-        settings.balancer
-        or changed.keys() & {"model", "precision", "balancer"}
-        or other.device != settings.device
-    ):
+    has_own_precision = changed.keys() & {"model", "precision", "balancer"} or other.device != settings.device
+    if settings.balancer or has_own_precision:
         return sides
     from nimble_worker.worker.preparation import precision_of
 
@@ -46,7 +31,7 @@ def both_sides(settings: Settings, changes: Sequence[str]) -> list[Settings]:
 
 
 def _changed(settings: Settings, changed: dict[str, Any]) -> Settings:
-    dropped = {"balancer", "management_addr", *(tied for key in changed for tied in _TIED.get(key, ()))}
+    dropped = {"balancer", "management_addr", *(name for key in changed for name in _DEPENDENTS[key])}
     try:
         return load_settings(settings.model_dump(exclude=dropped, exclude_unset=True) | changed, environ={})
     except SettingsError as error:
@@ -56,8 +41,8 @@ def _changed(settings: Settings, changed: dict[str, Any]) -> Settings:
 def _change(given: str) -> tuple[str, Any]:
     key, equals, value = given.partition("=")
     if equals and "/" not in key:
-        if (key := key.strip().replace("-", "_")) not in _KEYS:
-            raise SettingsError(f"--against: {key!r} is not one of {', '.join(_KEYS)}")
+        if (key := key.strip().replace("-", "_")) not in _DEPENDENTS:
+            raise SettingsError(f"--against: {key!r} is not one of {', '.join(_DEPENDENTS)}")
         return key, value or None
     if given in PRECISIONS:
         return "precision", given

@@ -12,9 +12,9 @@ from nimble_worker.evaluation.metrics import binomial_tail, wilson_interval
 
 RISK = 0.05
 # A handful of right answers at the top is luck as often as not.
-LEAST_AUTOMATED = 10
+MIN_AUTOMATED = 10
 # More candidates lose less coverage between them, but each gets less of the risk.
-_LEAST_CANDIDATES, _MOST_CANDIDATES, _ANSWERS_A_CANDIDATE = 10, 100, 50
+_MIN_CANDIDATES, _MAX_CANDIDATES, _ANSWERS_PER_CANDIDATE = 10, 100, 50
 _CURVE_POINTS = 200
 
 
@@ -65,7 +65,7 @@ class _Ranking:
         return confidence
 
     def best(self, target: float) -> float | None:
-        meets = (self.right / self.automated >= target) & (self.automated >= LEAST_AUTOMATED)
+        meets = (self.right / self.automated >= target) & (self.automated >= MIN_AUTOMATED)
         return self.threshold(int(np.flatnonzero(meets)[-1])) if meets.any() else None
 
     def safe(self, target: float, distinct: "_Ranking") -> float | None:
@@ -75,7 +75,7 @@ class _Ranking:
         fallback procedure. So the chance that any wrong one passes stays within the whole.
         Copies of a text are no new evidence, so each test must also pass on the `distinct` ones.
         """
-        candidates = np.clip(self.automated[-1] // _ANSWERS_A_CANDIDATE, _LEAST_CANDIDATES, _MOST_CANDIDATES)
+        candidates = np.clip(self.automated[-1] // _ANSWERS_PER_CANDIDATE, _MIN_CANDIDATES, _MAX_CANDIDATES)
         thresholds = [self.threshold(step) for step in self.spaced(int(candidates))]
         while thresholds and target ** distinct.counts(thresholds[0])[0] > RISK / len(thresholds):
             del thresholds[0]  # too few answers to pass, even if all were right
@@ -105,18 +105,18 @@ def automation_of(answers: Sequence[Graded], target: float) -> Automation:
     ranking, texts = _Ranking(confidences, right), text_numbers(answers)
     first = np.unique(texts, return_index=True)[1]
 
-    def cut(threshold: float | None) -> OperatingPoint | None:
+    def point(threshold: float | None) -> OperatingPoint | None:
         if threshold is None:
             return None
-        return OperatingPoint(threshold=threshold, **dict(_share(confidences >= threshold, right)))
+        return OperatingPoint(threshold=threshold, **dict(_coverage(confidences >= threshold, right)))
 
-    best, own = cut(ranking.best(target)), {answer.question.threshold for answer in answers}
+    best, own = point(ranking.best(target)), {answer.question.threshold for answer in answers}
     return Automation(
         best=best,
         held_out=_held_out(confidences, right, folds_of(texts), target) if best else None,
-        safe=cut(ranking.safe(target, _Ranking(confidences[first], right[first]))),
-        current=cut(own.pop()) if len(own) == 1 else None,
-        curve=list(filter(None, (cut(ranking.threshold(step)) for step in ranking.spaced(_CURVE_POINTS)))),
+        safe=point(ranking.safe(target, _Ranking(confidences[first], right[first]))),
+        current=point(own.pop()) if len(own) == 1 else None,
+        curve=list(filter(None, (point(ranking.threshold(step)) for step in ranking.spaced(_CURVE_POINTS)))),
     )
 
 
@@ -146,10 +146,10 @@ def _held_out(confidences: Floats, right: Flags, folds: Integers, target: float)
         threshold = _Ranking(confidences[~unseen], right[~unseen]).best(target)
         if threshold is not None:
             passed[unseen] = confidences[unseen] >= threshold
-    return _share(passed, right)
+    return _coverage(passed, right)
 
 
-def _share(passed: Flags, right: Flags) -> Coverage:
+def _coverage(passed: Flags, right: Flags) -> Coverage:
     automated, correct = int(passed.sum()), int((passed & right).sum())
     return Coverage(
         automated=automated,

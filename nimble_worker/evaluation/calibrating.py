@@ -11,14 +11,21 @@ from nimble_worker.core.calibration import Calibration, temperature_key
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.result import Fingerprint
 from nimble_worker.evaluation import fitting
-from nimble_worker.evaluation.fitting import LEAST_TEXTS
-from nimble_worker.evaluation.graded import Graded, by_question, grouped, has_one_label, text_numbers
+from nimble_worker.evaluation.fitting import MIN_TEXTS
+from nimble_worker.evaluation.graded import (
+    Graded,
+    by_question,
+    distinct_texts,
+    grouped,
+    has_one_label,
+    text_numbers,
+)
 from nimble_worker.evaluation.labels import option_name
 from nimble_worker.evaluation.metrics import Figures, figures_of, loss_of
 from nimble_worker.evaluation.runs import Failure, Labelled, RowCounts, Run, counted
-from nimble_worker.store.calibration_file import fit_of
+from nimble_worker.store.calibration_file import read_calibration
 
-_AMPLE_TEXTS = 100
+_ENOUGH_TEXTS = 100
 _TEXTS_REMEMBERED = 16
 _HASH_DIGITS = 12
 
@@ -54,7 +61,7 @@ def check_enough(labelled: Labelled) -> None:
         for question in row.questions:
             if question.id in row.labels and len(question.options) > 1:
                 texts.setdefault(temperature_key(question), set()).add(row.source.text_hash)
-    if (most := max(map(len, texts.values()), default=0)) < LEAST_TEXTS:
+    if (most := max(map(len, texts.values()), default=0)) < MIN_TEXTS:
         raise _too_few(f"the most that one has is {most}")
 
 
@@ -99,7 +106,8 @@ def remembered_texts(run: Run) -> list[str]:
 
 def cautions(path: Path, labelled: Labelled) -> Iterator[str]:
     """What to know before reading an evaluation of the calibration file at `path`."""
-    question_sets, texts = fit_of(path)
+    stored = read_calibration(path)
+    question_sets, texts = set(stored.calibration.question_sets), set(stored.fitted_texts)
     if met := texts & {row.source.text_hash[:_HASH_DIGITS] for row in labelled.rows}:
         yield (
             f"{path} was fitted on texts that are here too ({len(met)} of the {len(texts)} that it "
@@ -111,23 +119,23 @@ def cautions(path: Path, labelled: Labelled) -> Iterator[str]:
 
 def _notes(name: str, answers: Sequence[Graded], offsets: bool) -> Iterator[str]:
     in_sets = grouped(answers, lambda answer: answer.source.question_set).values()
-    if (texts := max(len({a.source.text_hash for a in group}) for group in in_sets)) < LEAST_TEXTS:
+    if (texts := max(map(distinct_texts, in_sets))) < MIN_TEXTS:
         yield (
             f"{name}: too few rows for a fit of its own ({counted(texts, 'text')} with the same questions; "
-            f"it needs {LEAST_TEXTS}). It shares a temperature with the questions of its type and size."
+            f"it needs {MIN_TEXTS}). It shares a temperature with the questions of its type and size."
         )
-    elif texts < _AMPLE_TEXTS:
-        yield f"{name}: {texts} texts are few, so the fit and its figures are rough. Aim for {_AMPLE_TEXTS}."
+    elif texts < _ENOUGH_TEXTS:
+        yield f"{name}: {texts} texts are few, so the fit and its figures are rough. Aim for {_ENOUGH_TEXTS}."
     if has_one_label(answers):
         yield f"{name}: every row has the same label, so the fit may mislead on the other options."
     question, seen = answers[0].question, {answer.label for answer in answers}
-    if offsets and (unseen := [place for place in range(len(question.options)) if place not in seen]):
-        names = ", ".join(option_name(question, place) for place in unseen)
+    if offsets and (unseen := [index for index in range(len(question.options)) if index not in seen]):
+        names = ", ".join(option_name(question, index) for index in unseen)
         yield f"{name}: no row is labelled {names}, and the offsets take that for rarity."
 
 
 def _too_few(reason: str) -> SettingsError:
     return SettingsError(
-        f"too few rows to calibrate: it takes {LEAST_TEXTS} distinct labelled texts for a question "
+        f"too few rows to calibrate: it takes {MIN_TEXTS} distinct labelled texts for a question "
         f"of two options or more, and {reason}. Nothing was written"
     )

@@ -88,7 +88,9 @@ def _difference(pairs: Sequence[tuple[Graded, Graded]]) -> Difference:
         broken=broken,
         p_value=min(1.0, 2 * binomial_tail(min(fixed, broken), fixed + broken, 0.5)),
         review_changes=sum(_reviewed(ours) != _reviewed(theirs) for ours, theirs in pairs),
-        largest_probability_gap=max(np.abs(ours.shares - theirs.shares).max() for ours, theirs in pairs),
+        largest_probability_gap=max(
+            np.abs(ours.probabilities - theirs.probabilities).max() for ours, theirs in pairs
+        ),
     )
 
 

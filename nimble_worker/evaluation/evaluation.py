@@ -7,14 +7,21 @@ from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.job import Kind
 from nimble_worker.core.result import Fingerprint
 from nimble_worker.evaluation import metrics
-from nimble_worker.evaluation.automation import LEAST_AUTOMATED, Automation, automation_of
+from nimble_worker.evaluation.automation import MIN_AUTOMATED, Automation, automation_of
 from nimble_worker.evaluation.comparison import Comparison, compare
-from nimble_worker.evaluation.graded import Graded, GradedAnswer, by_question, grouped, has_one_label
+from nimble_worker.evaluation.graded import (
+    Graded,
+    GradedAnswer,
+    by_question,
+    distinct_texts,
+    grouped,
+    has_one_label,
+)
 from nimble_worker.evaluation.labels import option_name
 from nimble_worker.evaluation.metrics import Bin, Confusion, Figures, figures_of
 from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted
 
-_MOST_MISTAKES = 10
+_MAX_MISTAKES = 10
 
 
 class QuestionFigures(Figures):
@@ -79,21 +86,21 @@ def _question_figures(answers: Sequence[Graded], target: float) -> QuestionFigur
         automation=automation_of(answers, target),
         confusion=confusion,
         reliability=metrics.reliability(answers),
-        mistakes=[GradedAnswer.of(answer) for answer in wrong[:_MOST_MISTAKES]],
+        mistakes=[GradedAnswer.of(answer) for answer in wrong[:_MAX_MISTAKES]],
     )
 
 
 def _notes(questions: dict[str, list[Graded]]) -> Iterator[str]:
     for name, answers in questions.items():
-        if copies := len(answers) - len({answer.source.text_hash for answer in answers}):
+        if copies := len(answers) - distinct_texts(answers):
             yield (
                 f"{name}: {counted(copies, 'row')} repeated another's text. Each counts as an answer, "
                 "so the intervals are narrower than they should be; the safe threshold allows for it."
             )
         if has_one_label(answers):
             yield f"{name}: every row has the same label, so nothing is known of its other options."
-        elif len(answers) >= LEAST_AUTOMATED:
-            commonest = max(grouped(answers, lambda a: a.question.options[a.label].key).values(), key=len)
+        elif len(answers) >= MIN_AUTOMATED:
+            commonest = max(grouped(answers, lambda answer: answer.label_key).values(), key=len)
             if sum(answer.right for answer in answers) <= len(commonest):
                 label = option_name(commonest[0].question, commonest[0].label)
                 yield f"{name}: always answering {label!r} would be at least as accurate."

@@ -6,21 +6,30 @@ from dataclasses import replace
 import numpy as np
 
 from nimble_worker.core.calibration import Adjustment, Calibration, temperature_key
-from nimble_worker.evaluation.graded import FOLDS, Floats, Graded, Integers, folds_of, grouped, text_numbers
+from nimble_worker.evaluation.graded import (
+    FOLDS,
+    Floats,
+    Graded,
+    Integers,
+    distinct_texts,
+    folds_of,
+    grouped,
+    text_numbers,
+)
 from nimble_worker.evaluation.scaling import Scaling, fit_scaling, stacked
 
 # With fewer, a fit that seems to gain does harm on new rows about as often as good.
-LEAST_TEXTS = 20
+MIN_TEXTS = 20
 # Rounded, so that a file is readable and does not depend on the last bit of a sum.
 _DECIMALS = 4
 # A general temperature also reaches questions that no row asked, so one odd question may not set it far.
-_COOLEST_GENERAL, _HOTTEST_GENERAL = 0.5, 5.0
+_MIN_GENERAL, _MAX_GENERAL = 0.5, 5.0
 
 
 def fittable(answers: Sequence[Graded]) -> list[Graded]:
     """The answers of those kinds and sizes of question that have enough distinct texts."""
     groups = grouped((a for a in answers if len(a.logits) > 1), lambda a: temperature_key(a.question))
-    return [answer for group in groups.values() if _texts(group) >= LEAST_TEXTS for answer in group]
+    return [answer for group in groups.values() if distinct_texts(group) >= MIN_TEXTS for answer in group]
 
 
 def fit(answers: Sequence[Graded]) -> Calibration:
@@ -64,7 +73,7 @@ def _fit(answers: Sequence[Graded], large: Collection[tuple[str, str]]) -> Calib
 
 def _general_temperature(answers: Sequence[Graded]) -> float:
     temperature = fit_scaling(*_arrays(answers), offsets=False).temperature
-    return round(min(_HOTTEST_GENERAL, max(_COOLEST_GENERAL, temperature)), _DECIMALS)
+    return round(min(_MAX_GENERAL, max(_MIN_GENERAL, temperature)), _DECIMALS)
 
 
 def _own_adjustment(answers: Sequence[Graded], shared: Scaling) -> Adjustment | None:
@@ -88,20 +97,18 @@ def _own_adjustment(answers: Sequence[Graded], shared: Scaling) -> Adjustment | 
 
 
 def _recalibrated(answer: Graded, calibration: Calibration) -> Graded:
-    shares = adjustment_for(answer, calibration).shares(answer.question, answer.logits.tolist())
-    return replace(answer, shares=np.array(shares))
+    probabilities = adjustment_for(answer, calibration).shares(answer.question, answer.logits.tolist())
+    return replace(answer, probabilities=np.array(probabilities))
 
 
 def _large_enough(answers: Sequence[Graded]) -> set[tuple[str, str]]:
-    return {key for key, group in grouped(answers, _question_in_set).items() if _texts(group) >= LEAST_TEXTS}
+    return {
+        key for key, group in grouped(answers, _question_in_set).items() if distinct_texts(group) >= MIN_TEXTS
+    }
 
 
 def _question_in_set(answer: Graded) -> tuple[str, str]:
     return answer.source.question_set, answer.question.id
-
-
-def _texts(answers: Sequence[Graded]) -> int:
-    return len({answer.source.text_hash for answer in answers})
 
 
 def _arrays(answers: Sequence[Graded]) -> tuple[Floats, Integers]:

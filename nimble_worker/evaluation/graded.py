@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from nimble_worker.batch.rows import clipped
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.job import Job, Question
 from nimble_worker.evaluation.labels import option_name
@@ -22,8 +23,8 @@ Flags = NDArray[np.bool_]
 
 FOLDS = 5
 # Beyond this many wordings, an id is a slot for any question, and its answers are taken together.
-_MOST_WORDINGS = 8
-_LONGEST_TEXT = 400
+_MAX_WORDINGS = 8
+_MAX_TEXT_LENGTH = 400
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -51,22 +52,26 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Graded:
-    """`label` and `decision` are places among the question's options."""
+    """`label` and `decision` are indices of the question's options."""
 
     source: Source
     question: Question
     label: int
     logits: Floats
-    shares: Floats
+    probabilities: Floats
     confidence: float
 
     @property
     def decision(self) -> int:
-        return int(self.shares.argmax())
+        return int(self.probabilities.argmax())
 
     @property
     def right(self) -> bool:
         return self.decision == self.label
+
+    @property
+    def label_key(self) -> str:
+        return self.question.options[self.label].key
 
 
 class GradedAnswer(BaseModel):
@@ -81,11 +86,10 @@ class GradedAnswer(BaseModel):
 
     @classmethod
     def of(cls, answer: Graded) -> "GradedAnswer":
-        text = answer.source.text
         return cls(
             file=answer.source.file,
             row=answer.source.row,
-            text=text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "...",
+            text=clipped(answer.source.text, _MAX_TEXT_LENGTH),
             label=option_name(answer.question, answer.label),
             decision=option_name(answer.question, answer.decision),
             confidence=answer.confidence,
@@ -105,7 +109,7 @@ def by_question(answers: Iterable[Graded]) -> dict[str, list[Graded]]:
     by_id = grouped(answers, lambda answer: answer.question.id)
     for name, of_id in by_id.items():
         variants = list(grouped(of_id, lambda answer: set_digest([answer.question])).values())
-        if len(variants) > _MOST_WORDINGS:
+        if len(variants) > _MAX_WORDINGS:
             variants = list(grouped(of_id, lambda answer: answer.question.kind).values())
         if len(variants) == 1:
             named[name] = of_id
@@ -121,7 +125,11 @@ def by_question(answers: Iterable[Graded]) -> dict[str, list[Graded]]:
 
 
 def has_one_label(answers: Sequence[Graded]) -> bool:
-    return len(answers) > 1 and len({a.question.options[a.label].key for a in answers}) == 1
+    return len(answers) > 1 and len({answer.label_key for answer in answers}) == 1
+
+
+def distinct_texts(answers: Iterable[Graded]) -> int:
+    return len({answer.source.text_hash for answer in answers})
 
 
 def text_numbers(answers: Sequence[Graded]) -> Integers:

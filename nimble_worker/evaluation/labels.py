@@ -1,78 +1,72 @@
 """Reads a label as people write it."""
 
 import json
-import math
 import re
-import unicodedata
 
+from nimble_worker.batch.columns import normalized
+from nimble_worker.batch.rows import clipped, is_blank
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Option, Question
 
-_SIDES = {"false": ("false", "no", "n", "f", "0"), "true": ("true", "yes", "y", "t", "1")}
+_BOOLEANS = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
-_LONGEST_SHOWN = 60
-_MOST_LISTED = 100
+_MAX_SHOWN_LENGTH = 60
+_MAX_LISTED = 100
 
 
 class LabelReader:
-    """Finds the place of the option that a label names."""
+    """Finds the index of the option that a label names."""
 
     def __init__(self, question: Question, *, typed: bool = False) -> None:
         """With `typed`, a number is a level's index, as in the labelled format, even among levels
         described by numbers. In a table there is no telling "3" from 3, so descriptions win.
         """
-        self._question = question
+        self.question = question
         options = list(enumerate(question.options))
-        keys = [(option.key, place) for place, option in options]
-        described = [(o.description, place) for place, o in options if isinstance(o.description, str)]
+        keys = [(option.key, index) for index, option in options]
+        described = [(o.description, index) for index, o in options if isinstance(o.description, str)]
         self._by_index = typed and question.kind == "score"
         self._numbered = question.kind == "score" and any(_is_number(text) for text, _ in described)
         names = described if self._numbered else keys
-        sides = [(word, place) for place, option in options for word in _synonyms(option)]
-        self._exact = _places(names)
+        synonyms = [(word, index) for index, option in options for word in _synonyms(option)]
+        self._exact = _indices(names)
         # In falling order of certainty: the first that knows a label decides.
-        self._folded = [_places([(_fold(n), p) for n, p in named]) for named in (names, described, sides)]
+        self._folded = [_indices([(_fold(n), p) for n, p in named]) for named in (names, described, synonyms)]
 
     def read(self, value: object) -> int | None:
         """None for a blank. Raises SettingsError, listing the labels allowed."""
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return None
-        text = value if isinstance(value, str) else _spelled(value)
-        if not (folded := _fold(text)):
+        text = json.dumps(value, default=str) if isinstance(value, bool | dict | list) else str(value)
+        if is_blank(value) or not (folded := _fold(text)):
             return None
         if self._by_index and isinstance(value, int | float):
-            found = [place for place, option in enumerate(self._question.options) if option.key == folded]
+            found = [index for index, option in enumerate(self.question.options) if option.key == folded]
         else:
-            known = (
-                self._exact.get(text),
-                self._exact.get(text.strip()),
-                *(f.get(folded) for f in self._folded),
-            )
-            found = next(filter(None, known), [])
+            exact = [self._exact.get(text), self._exact.get(text.strip())]
+            found = next(filter(None, [*exact, *(names.get(folded) for names in self._folded)]), [])
         if len(found) == 1:
             return found[0]
-        fault = "fits several of its options" if found else "is not one of its labels"
+        cause = "fits several of its options" if found else "is not one of its labels"
         raise SettingsError(
-            f"{_quoted(self._question.id)}: {_quoted(text)} {fault}, which are {self._allowed()}"
+            f"{_quoted(self.question.id)}: {_quoted(text)} {cause}, which are {self._allowed()}"
         )
 
     def _allowed(self) -> str:
-        options = self._question.options
-        if self._question.kind == "noul":
+        options = self.question.options
+        if self.question.kind == "noul":
             return "yes and no (or true and false, or 1 and 0)"
-        if self._question.kind == "choice":
+        if self.question.kind == "choice":
             names = [_quoted(option.key) for option in options]
         elif self._numbered and not self._by_index:
             names = [_quoted(str(option.description)) for option in options]
         else:
             names = [f"{option.key} or {_quoted(str(option.description))}" for option in options]
-        more = f", and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-        return ", ".join(names[:_MOST_LISTED]) + more
+        more = f", and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+        return ", ".join(names[:_MAX_LISTED]) + more
 
 
-def option_name(question: Question, place: int) -> str:
+def option_name(question: Question, index: int) -> str:
     """As a person would say it."""
-    option = question.options[place]
+    option = question.options[index]
     if question.kind == "noul":
         return "yes" if option.key == "true" else "no"
     if question.kind == "score" and isinstance(option.description, str):
@@ -83,23 +77,18 @@ def option_name(question: Question, place: int) -> str:
 def _synonyms(option: Option) -> tuple[str, ...]:
     """A spreadsheet turns a typed "true" into a boolean, whatever the question's kind."""
     word = _fold(option.key)
-    return next((side for side in _SIDES.values() if word in side[:2]), ())
+    return next((words for words in _BOOLEANS if word in words[:2]), ())
 
 
-def _places(names: list[tuple[str, int]]) -> dict[str, list[int]]:
-    places: dict[str, list[int]] = {}
-    for name, place in names:
-        places.setdefault(name, []).append(place)
-    return places
-
-
-def _spelled(value: object) -> str:
-    return json.dumps(value, default=str) if isinstance(value, bool | dict | list) else str(value)
+def _indices(names: list[tuple[str, int]]) -> dict[str, list[int]]:
+    indices: dict[str, list[int]] = {}
+    for name, index in names:
+        indices.setdefault(name, []).append(index)
+    return indices
 
 
 def _fold(text: str) -> str:
-    plain = unicodedata.normalize("NFKC", text).casefold().replace("\u200b", "").replace("\ufeff", "")
-    words = " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", plain).split())
+    words = " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", normalized(text)).split())
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else words
 
 
@@ -109,4 +98,4 @@ def _is_number(text: str) -> bool:
 
 def _quoted(text: str) -> str:
     """`repr` escapes control characters, so that a message is safe to print."""
-    return repr(text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "...")
+    return repr(clipped(text, _MAX_SHOWN_LENGTH))

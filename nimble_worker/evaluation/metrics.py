@@ -12,7 +12,7 @@ from nimble_worker.evaluation.labels import option_name
 
 BINS = 10
 _Z_95 = 1.959963984540054
-_LEAST_SHARE = float(np.finfo(np.float64).eps)
+_MIN_PROBABILITY = float(np.finfo(np.float64).eps)
 
 
 class Bin(BaseModel):
@@ -41,6 +41,11 @@ class Confusion(BaseModel):
     options: dict[str, str]
     counts: dict[str, dict[str, int]]
 
+    def commonest_mistakes(self) -> list[tuple[str, str, int]]:
+        """A label, the decision taken for it, and how often."""
+        cells = [(label, *cell) for label, row in self.counts.items() for cell in row.items()]
+        return sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+
 
 def figures_of(answers: Sequence[Graded]) -> Figures:
     right, count = sum(answer.right for answer in answers), len(answers)
@@ -58,30 +63,30 @@ def figures_of(answers: Sequence[Graded]) -> Figures:
 
 
 def loss_of(answer: Graded) -> float:
-    return -math.log(max(answer.shares[answer.label], _LEAST_SHARE))
+    return -math.log(max(answer.probabilities[answer.label], _MIN_PROBABILITY))
 
 
 def reliability(answers: Sequence[Graded]) -> list[Bin]:
-    likeliest = np.array([answer.shares.max() for answer in answers])
+    likeliest = np.array([answer.probabilities.max() for answer in answers])
     right = np.array([answer.right for answer in answers])
-    places = np.minimum((likeliest * BINS).astype(int), BINS - 1)
+    indices = np.minimum((likeliest * BINS).astype(int), BINS - 1)
     return [
         Bin(
-            low=place / BINS,
+            low=index / BINS,
             answers=int(inside.sum()),
             probability=likeliest[inside].mean(),
             accuracy=right[inside].mean(),
         )
-        for place in range(BINS)
-        if (inside := places == place).any()
+        for index in range(BINS)
+        if (inside := indices == index).any()
     ]
 
 
 def wilson_interval(right: int, count: int) -> tuple[float, float]:
     """The 95% interval of a share."""
     centre = (right + _Z_95**2 / 2) / (count + _Z_95**2)
-    reach = _Z_95 * math.sqrt(right * (count - right) / count + _Z_95**2 / 4) / (count + _Z_95**2)
-    return (centre - reach if right else 0.0, centre + reach if right < count else 1.0)
+    margin = _Z_95 * math.sqrt(right * (count - right) / count + _Z_95**2 / 4) / (count + _Z_95**2)
+    return (centre - margin if right else 0.0, centre + margin if right < count else 1.0)
 
 
 def binomial_tail(most: int, count: int, chance: float) -> float:
@@ -96,23 +101,27 @@ def brier_score(answers: Sequence[Graded]) -> float:
     """Summed over the options. With two it is halved, which gives the usual score of a yes or no."""
     total = 0.0
     for answer in answers:
-        squares = float(answer.shares @ answer.shares - 2 * answer.shares[answer.label] + 1)
-        total += squares / 2 if len(answer.shares) == 2 else squares
+        squares = float(
+            answer.probabilities @ answer.probabilities - 2 * answer.probabilities[answer.label] + 1
+        )
+        total += squares / 2 if len(answer.probabilities) == 2 else squares
     return total / len(answers)
 
 
 def mean_absolute_error(answers: Sequence[Graded]) -> float:
     """Of the expected level, which is what an answer's `score` holds."""
-    return math.fsum(abs(a.shares @ np.arange(len(a.shares)) - a.label) for a in answers) / len(answers)
+    return math.fsum(abs(a.probabilities @ np.arange(len(a.probabilities)) - a.label) for a in answers) / len(
+        answers
+    )
 
 
 def confusion_of(answers: Sequence[Graded]) -> Confusion:
     options: dict[str, str] = {}
     for answer in answers:
-        for place, option in enumerate(answer.question.options):
+        for index, option in enumerate(answer.question.options):
             if option.key not in options:
-                options[option.key] = option_name(answer.question, place)
-    pairs = Counter((a.question.options[a.label].key, a.question.options[a.decision].key) for a in answers)
+                options[option.key] = option_name(answer.question, index)
+    pairs = Counter((a.label_key, a.question.options[a.decision].key) for a in answers)
     counts: dict[str, dict[str, int]] = {}
     for (label, decision), count in sorted(pairs.items()):
         counts.setdefault(label, {})[decision] = count

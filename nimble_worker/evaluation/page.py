@@ -1,7 +1,6 @@
 """An evaluation as one HTML page, with no script and nothing to fetch."""
 
 import json
-from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -21,9 +20,8 @@ def render_page(evaluation: Evaluation) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": wording.percent, "span": wording.span, "content": _content}
-    style = files("nimble_worker.evaluation").joinpath("templates", "report.css").read_text(encoding="utf-8")
     template = environment.get_template("report.html")
-    return template.render(evaluation=evaluation, style=style, wording=wording, charts=charts)
+    return template.render(evaluation=evaluation, wording=wording, charts=charts)
 
 
 def _content(value: object) -> str:

@@ -1,19 +1,16 @@
-"""The sentences that the terminal and the page share."""
+"""The figures, tables and sentences that the terminal and the page share."""
 
 import math
 from collections.abc import Iterator
 
 from nimble_worker.core.result import Fingerprint
-from nimble_worker.evaluation.automation import (
-    LEAST_AUTOMATED,
-    RISK,
-    Coverage,
-    OperatingPoint,
-    rows_to_be_safe,
-)
+from nimble_worker.evaluation.automation import MIN_AUTOMATED, RISK, Coverage, OperatingPoint, rows_to_be_safe
 from nimble_worker.evaluation.comparison import Comparison
 from nimble_worker.evaluation.evaluation import Evaluation, QuestionFigures
+from nimble_worker.evaluation.metrics import Figures
 from nimble_worker.evaluation.runs import RowCounts, counted
+
+_MAX_MATRIX_OPTIONS, _MAX_CONFUSED_PAIRS = 12, 10
 
 
 def percent(share: float) -> str:
@@ -30,9 +27,9 @@ def target(share: float) -> str:
     return f"{share * 100:g}%"
 
 
-def threshold(cut: OperatingPoint) -> str:
+def threshold(point: OperatingPoint) -> str:
     """In full, since another digit could let other answers through."""
-    return repr(cut.threshold)
+    return repr(point.threshold)
 
 
 def rows(counts: RowCounts) -> str:
@@ -46,13 +43,63 @@ def model(name: str, fingerprint: Fingerprint) -> str:
     return f"{name}, {fingerprint.precision}, fingerprint {fingerprint.id}"
 
 
+def figures(question: QuestionFigures) -> Iterator[tuple[str, str, str]]:
+    """A name, a value, and a note or nothing."""
+    yield "accuracy", percent(question.accuracy), span(question.accuracy_interval)
+    yield "macro F1", f"{question.macro_f1:.3f}", ""
+    yield "log loss", f"{question.log_loss:.3f}", ""
+    yield "Brier score", f"{question.brier_score:.3f}", ""
+    yield (
+        "calibration error",
+        f"{question.calibration_error:.3f}",
+        f"{question.calibration_noise:.3f} by chance",
+    )
+    if question.mean_absolute_error is not None:
+        yield "mean absolute error", f"{question.mean_absolute_error:.2f}", "in levels"
+
+
+def has_matrix(question: QuestionFigures) -> bool:
+    return len(question.confusion.options) <= _MAX_MATRIX_OPTIONS
+
+
+def confusion_table(question: QuestionFigures) -> list[tuple[object, ...]]:
+    """Under a heading: the whole matrix, or with many options the pairs most confused."""
+    options, counts = question.confusion.options, question.confusion.counts
+    if not has_matrix(question):
+        return [
+            ("most confused", "taken for", "rows"),
+            *question.confusion.commonest_mistakes()[:_MAX_CONFUSED_PAIRS],
+        ]
+    # A level's description is long, and stands beside its row.
+    heading = ("label \\ answer", *(options if question.type == "score" else options.values()))
+    body = [
+        (name, *(counts.get(label, {}).get(key, 0) for key in options)) for label, name in options.items()
+    ]
+    return [heading, *body]
+
+
+def changes(first: Figures, second: Figures) -> tuple[str, str, str]:
+    """In accuracy, log loss and calibration error."""
+    return (
+        f"{percent(first.accuracy)} -> {percent(second.accuracy)}",
+        f"{first.log_loss:.3f} -> {second.log_loss:.3f}",
+        f"{first.calibration_error:.3f} -> {second.calibration_error:.3f}",
+    )
+
+
+def comparison_table(other: Comparison) -> Iterator[tuple[str, ...]]:
+    yield "this -> other", "accuracy", "log loss", "calibration error", "flips"
+    for name, difference in [*other.questions.items(), ("all", other)]:
+        yield name, *changes(difference.this, difference.other), f"{difference.flipped:,}"
+
+
 def thresholds(question: QuestionFigures, wanted: float) -> Iterator[tuple[str, str, str]]:
     """A name, a threshold or "none", and what it does."""
     automation = question.automation
     if safe := automation.safe:
         sure = f"{target(1 - RISK)} sure of {target(wanted)} on new rows like these"
         yield "safe", threshold(safe), f"{_automates(safe)}; {sure}"
-    elif automation.best is None and question.answers >= LEAST_AUTOMATED:
+    elif automation.best is None and question.answers >= MIN_AUTOMATED:
         yield "safe", "none", f"these rows do not show that any threshold keeps to {target(wanted)}"
     else:
         least, above = rows_to_be_safe(wanted), automation.best.automated if automation.best else 0
@@ -66,7 +113,7 @@ def thresholds(question: QuestionFigures, wanted: float) -> Iterator[tuple[str, 
         yield (
             "best here",
             "none",
-            f"no threshold has {target(wanted)} right, of {LEAST_AUTOMATED} answers or more",
+            f"no threshold has {target(wanted)} right, of {MIN_AUTOMATED} answers or more",
         )
     if current := automation.current:
         interval = f" ({span(current.accuracy_interval)})" if current.accuracy_interval else ""
@@ -80,10 +127,10 @@ def comparison(evaluation: Evaluation, other: Comparison) -> Iterator[str]:
         f"the other fixes {other.fixed:,} and breaks {other.broken:,}."
     )
     if other.fixed or other.broken:
-        verdict = "more" if other.fixed > other.broken else "less"
+        direction = "more" if other.fixed > other.broken else "less"
         chance = f"p = {other.p_value:.2g}"
         if other.p_value <= RISK:
-            yield f"It is {verdict} accurate, beyond chance ({chance})."
+            yield f"It is {direction} accurate, beyond chance ({chance})."
         else:
             yield f"Chance could explain that difference ({chance})."
     yield f"The largest gap in a probability is {other.largest_probability_gap:.2g}."
@@ -95,7 +142,7 @@ def comparison(evaluation: Evaluation, other: Comparison) -> Iterator[str]:
         yield "Both runs have the same fingerprint."
 
 
-def _automates(share: Coverage) -> str:
-    if share.accuracy is None:
+def _automates(passed: Coverage) -> str:
+    if passed.accuracy is None:
         return "automates nothing"
-    return f"automates {percent(share.coverage)}, {percent(share.accuracy)} right"
+    return f"automates {percent(passed.coverage)}, {percent(passed.accuracy)} right"

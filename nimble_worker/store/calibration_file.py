@@ -1,11 +1,13 @@
 """The file that `calibrate` writes and `--calibration` names, or Ollaya's file of that name."""
 
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from nimble_worker.core.calibration import Adjustment, Calibration
+from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import InvalidJobError, ModelError, SettingsError
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Fingerprint
@@ -64,6 +66,15 @@ class _File(_Strict):
     fitted_texts: list[str] = []
 
 
+@dataclass(frozen=True)
+class CalibrationFile:
+    """Ollaya's file names no model and no texts."""
+
+    calibration: Calibration
+    model: _Model | None = None
+    fitted_texts: Sequence[str] = ()
+
+
 def calibration_json(
     calibration: Calibration,
     model_name: str,
@@ -72,19 +83,8 @@ def calibration_json(
     origin: str | None = None,
 ) -> str:
     """`fitted_texts` are short hashes of a few of the fit's texts, by which `eval` knows them again."""
-    stored = _File(
-        format=FORMAT,
-        model=_Model.of(model_name, fingerprint, origin),
-        temperatures=dict(calibration.temperatures),
-        question_sets={
-            digest: {
-                name: _Adjustment(temperature=fit.temperature, offsets=dict(fit.offsets))
-                for name, fit in fitted.items()
-            }
-            for digest, fitted in calibration.question_sets.items()
-        },
-        fitted_texts=fitted_texts,
-    )
+    model = _Model.of(model_name, fingerprint, origin)
+    stored = _File(format=FORMAT, model=model, fitted_texts=fitted_texts, **asdict(calibration))
     return stored.model_dump_json(indent=2) + "\n"
 
 
@@ -92,63 +92,50 @@ def load_calibration(
     path: Path, model_name: str, fingerprint: Fingerprint, origin: str | None = None
 ) -> Calibration:
     """Raises SettingsError if the file is not valid, or was fitted for another model."""
-    stored = _read(path)
-    if isinstance(stored, Calibration):
-        return stored
-    _check_model(path, stored.model, _Model.of(model_name, fingerprint, origin))
-    sets = {
-        digest: {name: Adjustment(fit.temperature, fit.offsets) for name, fit in fitted.items()}
-        for digest, fitted in stored.question_sets.items()
-    }
-    return Calibration(stored.temperatures, sets)
-
-
-def fit_of(path: Path) -> tuple[set[str], set[str]]:
-    """The question sets that the file was fitted on, and its sample of their texts' hashes."""
-    stored = _read(path)
-    if isinstance(stored, Calibration):
-        return set(), set()
-    return set(stored.question_sets), set(stored.fitted_texts)
+    stored = read_calibration(path)
+    if stored.model:
+        _check_model(path, stored.model, _Model.of(model_name, fingerprint, origin))
+    return stored.calibration
 
 
 def fitted_precision(path: Path, device: str) -> Precision | None:
     """None unless the file says that it was fitted on this kind of device."""
     try:
-        stored = _read(path)
+        model = read_calibration(path).model
     except SettingsError:
         # Loading it reports that. `pull` may run before the file is there.
         return None
-    if isinstance(stored, Calibration) or stored.model.device != device:
+    if model is None or model.device != device:
         return None
-    return next((known for known in PRECISIONS if known == stored.model.precision), None)
+    return next((known for known in PRECISIONS if known == model.precision), None)
 
 
-def _read(path: Path) -> _File | Calibration:
+def read_calibration(path: Path) -> CalibrationFile:
     try:
         document = parse_json(read_text(path), ("calibration",))
+        if isinstance(document, dict) and "format" in document:
+            return _validated(path, document)
+        if isinstance(document, dict) and document.keys() & {"temperature", "temperature_by_options"}:
+            return CalibrationFile(bundle_calibration(path))
     except InvalidJobError as error:
         raise SettingsError(f"{path}: {error}") from error
-    if isinstance(document, dict) and "format" in document:
-        return _ours(path, document)
-    if not (isinstance(document, dict) and document.keys() & {"temperature", "temperature_by_options"}):
-        raise SettingsError(f"calibration: {path} is neither a file from `calibrate` nor one of Ollaya's")
-    try:
-        return bundle_calibration(path)
     except ModelError as error:
         raise SettingsError(f"calibration: {error}") from error
+    raise SettingsError(f"calibration: {path} is neither a file from `calibrate` nor one of Ollaya's")
 
 
-def _ours(path: Path, document: dict[str, Any]) -> _File:
+def _validated(path: Path, document: dict[str, Any]) -> CalibrationFile:
     if document["format"] != FORMAT:
         found = ascii(document["format"])[:40]
         raise SettingsError(f"calibration: {path} has the format {found}, and this release reads {FORMAT}")
     try:
-        return _File.model_validate(document)
+        stored = _File.model_validate(document)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise SettingsError(
-            f"{path}: {InvalidJobError(('calibration', *fault['loc']), fault['msg'])}"
-        ) from None
+        first = error.errors()[0]
+        raise InvalidJobError(("calibration", *first["loc"]), first["msg"]) from None
+    return CalibrationFile(
+        TypeAdapter(Calibration).validate_python(document), stored.model, stored.fitted_texts
+    )
 
 
 def _check_model(path: Path, fitted: _Model, loaded: _Model) -> None:

@@ -218,6 +218,16 @@ def test_an_accuracy_that_the_commonest_label_would_match_is_noted(cli, loaded, 
     assert ("always answering 'sales'" in cli("eval rows.csv -q q.json").out) == is_noted
 
 
+@pytest.mark.parametrize(("options", "row"), [(3, ["t01", "1", ".", "."]), (13, ["t01", "t00", "1"])])
+def test_confusion_is_a_matrix_or_with_many_options_the_commonest_pairs(cli, loaded, options, row):
+    teams = [f"t{number:02}" for number in range(options)]
+    Path("q.json").write_text(json.dumps({"team": {"type": "choice", "criteria": teams}}))
+    write_csv("text,team", "vague,t01", "unclear,t00")
+    printed = cli("eval rows.csv -q q.json --report page.html").out
+    assert row in [line.split() for line in printed.splitlines()]
+    assert ("<td>t01</td><td>t00</td><td>1</td>" in Path("page.html").read_text()) == (options == 13)
+
+
 def test_a_mistake_on_a_picture_names_the_picture(cli, loaded):
     Image.new("RGB", (8, 8)).save("dent.png")
     write_csv("photo,text,late", "dent.png,,yes", "dent.png,A dent,yes")

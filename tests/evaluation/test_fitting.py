@@ -22,7 +22,7 @@ def test_with_two_options_the_fit_is_scikit_learns_logistic_regression(offsets):
     logits = 3 * logits + [0, 2]
     found, lead = fit_scaling(logits, labels, offsets=offsets), logits[:, 1:] - logits[:, :1]
     expected = LogisticRegression(C=1e9, fit_intercept=offsets, tol=1e-8).fit(lead, labels)
-    assert np.exp(found.log_shares(logits)) == pytest.approx(expected.predict_proba(lead), abs=1e-3)
+    assert np.exp(found.log_probabilities(logits)) == pytest.approx(expected.predict_proba(lead), abs=1e-3)
 
 
 def test_a_known_temperature_and_bias_are_undone_on_new_rows():
@@ -47,7 +47,7 @@ def test_no_answer_is_held_out_with_knowledge_of_its_label_or_its_copies():
     answers = run_of(CHOICE, np.tile(logits + BIAS, (2, 1)), np.tile(labels, 2), texts).answers
     relabelled = [replace(a, label=(a.label + 1) % 4) if a.source.row % 40 == 1 else a for a in answers]
     first, second = fitting.held_out(answers), fitting.held_out(relabelled)
-    moved = [(a.shares != b.shares).any() for a, b in zip(first, second, strict=True)]
+    moved = [(a.probabilities != b.probabilities).any() for a, b in zip(first, second, strict=True)]
     assert (moved[0], moved[40]) == (False, False)
     assert sum(moved) == 64  # every row of the other four folds
 
