@@ -150,7 +150,7 @@ class Agent:
     async def _serve_one_connection(self) -> None:
         # An id that the balancer still remembers would unroute both sockets.
         agent_id = uuid.uuid4().hex
-        async with self._endpoint.dial(
+        async with self._endpoint.connect(
             f"/api/v1/agent_socket/{agent_id}",
             # The balancer bounds what it forwards; a limit here would let one large job close
             # the socket under all the others.

@@ -1,4 +1,4 @@
-"""Ways of loading a subject: one job at a time, flat out, and at a given rate."""
+"""Ways of loading a subject: one job at a time, at saturation, and at a given rate."""
 
 import itertools
 import random
@@ -25,6 +25,7 @@ class Loads:
     seconds: float
     least_jobs: int
     on_step: OnStep
+    clients: int = 1
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def one_at_a_time(self, phase: str, prepare: Prepare) -> Latency:
@@ -32,25 +33,25 @@ class Loads:
             prepare(next(self._numbers))()
         started = time.perf_counter()
         taken: list[float] = []
-        while self._goes_on(phase, started, len(taken)):
+        while self._continues(phase, started, len(taken)):
             answer = prepare(next(self._numbers))
             sent = time.perf_counter()
             answer()
             taken.append(time.perf_counter() - sent)
         return Latency.of(taken)
 
-    def flat_out(self, prepare: Prepare, clients: int) -> float:
+    def saturated(self, prepare: Prepare) -> float:
         """Jobs a second, with each client sending its next job as soon as it has an answer."""
         started = time.perf_counter()
         finished: list[float] = []
 
         def client(_: int) -> None:
-            while self._goes_on("saturation", started, len(finished)):
+            while self._continues("saturation", started, len(finished)):
                 prepare(next(self._numbers))()
                 finished.append(time.perf_counter())
 
-        with ThreadPoolExecutor(clients) as pool:
-            list(pool.map(client, range(clients)))
+        with ThreadPoolExecutor(self.clients) as pool:
+            list(pool.map(client, range(self.clients)))
         return len(finished) / (max(finished) - started)
 
     def at_rate(self, prepare: Prepare, rate: float) -> LoadPoint:
@@ -77,7 +78,7 @@ class Loads:
                 self.on_step(f"{rate:.3g} jobs a second", sent / count)
         return LoadPoint(rate, Latency.of([future.result() for future in pending]), len(failures))
 
-    def _goes_on(self, phase: str, started: float, jobs: int) -> bool:
+    def _continues(self, phase: str, started: float, jobs: int) -> bool:
         share = min((time.perf_counter() - started) / self.seconds, jobs / self.least_jobs)
         self.on_step(phase, min(1.0, share))
         return share < 1

@@ -10,17 +10,10 @@ import psutil
 from nimble_worker.bench.loads import Loads, Prepare
 from nimble_worker.bench.local import Built, LocalSubject
 from nimble_worker.bench.remote import RemoteSubject
-from nimble_worker.bench.statistics import Capacity, Latency, size_fleet
+from nimble_worker.bench.statistics import Capacity, Demand, Latency, size_fleet
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 
 _SHARES_OF_SATURATION = (0.2, 0.4, 0.6, 0.75, 0.9)
-
-
-@dataclass(frozen=True)
-class Demand:
-    jobs_per_day: int
-    p95_ms: float
-    peak_factor: float
 
 
 @dataclass(frozen=True)
@@ -45,21 +38,19 @@ class Report:
     format: int = 1
 
 
-def measure_remote(
-    subject: RemoteSubject, job: str, loads: Loads, clients: int, demand: Demand | None
-) -> Report:
+def measure_remote(subject: RemoteSubject, job: str, loads: Loads, demand: Demand | None) -> Report:
     with closing(subject):
-        return replace(_measure(subject.prepare, job, loads, clients, demand), model=subject.answered_by)
+        return replace(_measure(subject.prepare, job, loads, demand), model=subject.answered_by)
 
 
 def measure_local(
-    subject: LocalSubject, built: Built, job: str, loads: Loads, clients: int, demand: Demand | None
+    subject: LocalSubject, built: Built, job: str, loads: Loads, demand: Demand | None
 ) -> Report:
     on_gpu = subject.device.kind == "cuda"
     before = gpu_memory_in_use() if on_gpu else 0
     with subject.loaded(built) as (prepare, ready_seconds):
         report = replace(
-            _measure(prepare, job, loads, clients, demand),
+            _measure(prepare, job, loads, demand),
             model=built.name,
             device=subject.device.model + ("" if on_gpu else f", {subject.threads} threads"),
             precision=built.precision,
@@ -94,15 +85,8 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _measure(prepare: Prepare, job: str, loads: Loads, clients: int, demand: Demand | None) -> Report:
+def _measure(prepare: Prepare, job: str, loads: Loads, demand: Demand | None) -> Report:
     latency = loads.one_at_a_time("latency", prepare)
-    saturation = loads.flat_out(prepare, clients)
-    capacity = None
-    if demand:
-        curve = []
-        for share in _SHARES_OF_SATURATION:
-            curve.append(loads.at_rate(prepare, share * saturation))
-            if curve[-1].failed or curve[-1].latency_ms.p95 > demand.p95_ms:
-                break
-        capacity = size_fleet(curve, demand.jobs_per_day, demand.p95_ms, demand.peak_factor)
-    return Report("", job, latency, saturation, clients, capacity)
+    saturation = loads.saturated(prepare)
+    curve = (loads.at_rate(prepare, share * saturation) for share in _SHARES_OF_SATURATION)
+    return Report("", job, latency, saturation, loads.clients, size_fleet(curve, demand) if demand else None)

@@ -1,7 +1,7 @@
 """The arithmetic of a benchmark: percentiles, and machines for a load."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _SECONDS_A_DAY = 86_400
@@ -43,17 +43,25 @@ class Capacity:
     curve: Sequence[LoadPoint]
 
 
-def size_fleet(curve: Sequence[LoadPoint], jobs_per_day: int, p95_ms: float, peak_factor: float) -> Capacity:
-    """Only measured loads count, and none beyond the first that missed: a later pass was luck."""
-    sustained = None
-    for point in sorted(curve, key=lambda point: point.jobs_per_second):
-        if point.failed or point.latency_ms.p95 > p95_ms:
+@dataclass(frozen=True)
+class Demand:
+    jobs_per_day: int
+    p95_ms: float
+    peak_factor: float
+
+
+def size_fleet(curve: Iterable[LoadPoint], demand: Demand) -> Capacity:
+    """`curve` rises. It is read no further than the first load that misses: a later pass would be chance."""
+    measured, sustained = [], None
+    for point in curve:
+        measured.append(point)
+        if point.failed or point.latency_ms.p95 > demand.p95_ms:
             break
         sustained = point.jobs_per_second
-    peak = peak_factor * jobs_per_day / _SECONDS_A_DAY
+    peak = demand.peak_factor * demand.jobs_per_day / _SECONDS_A_DAY
     assumption = (
-        f"the busiest time brings {peak_factor:g} times the day's mean rate, as random arrivals of jobs "
-        "like these, spread evenly over the machines; no spare machine is counted"
+        f"the busiest time brings {demand.peak_factor:g} times the day's mean rate, as random arrivals "
+        "of jobs like these, spread evenly over the machines; no spare machine is counted"
     )
     machines = None if sustained is None else math.ceil(peak / sustained)
-    return Capacity(jobs_per_day, p95_ms, peak, sustained, machines, assumption, curve)
+    return Capacity(demand.jobs_per_day, demand.p95_ms, peak, sustained, machines, assumption, measured)

@@ -1,7 +1,9 @@
+import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from nimble_worker.cli.options import AsJson, Questions, flag, panel, switch, with_settings
+from nimble_worker.cli.terminal import print_json
 from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -29,14 +31,11 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput and memory, on this machine or of a server."""
-    import json
-    import os
-    from dataclasses import asdict
-
     from nimble_worker.bench.loads import Loads
     from nimble_worker.bench.local import LocalSubject
     from nimble_worker.bench.remote import RemoteSubject
-    from nimble_worker.bench.report import Demand, measure_local, measure_remote
+    from nimble_worker.bench.report import measure_local, measure_remote
+    from nimble_worker.bench.statistics import Demand
     from nimble_worker.bench.workload import TRIAGE_SHAPE, TextWorkload, TokenWorkload
     from nimble_worker.cli.bench_table import print_report
     from nimble_worker.cli.progress import loading_progress, phase_progress
@@ -53,18 +52,13 @@ def bench(
     if url:
         server = RemoteSubject(url, text, settings.model, os.environ.get("TYPESAFE_API_KEY"))
         with phase_progress() as on_step:
-            report = measure_remote(server, str(text), Loads(seconds, jobs, on_step), clients or 8, demand)
+            report = measure_remote(server, str(text), Loads(seconds, jobs, on_step, clients or 8), demand)
     else:
         workload = TokenWorkload.parse(shape or TRIAGE_SHAPE) if shape or random_weights else text
         subject = LocalSubject(settings, workload)
         with ExitStack() as stack:
             with loading_progress() as on_progress:
                 built = stack.enter_context(subject.built(on_progress, random_weights=random_weights))
-            loads = Loads(seconds, jobs, stack.enter_context(phase_progress()))
-            report = measure_local(
-                subject, built, str(workload), loads, clients or 2 * settings.lanes, demand
-            )
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-    else:
-        print_report(report)
+            loads = Loads(seconds, jobs, stack.enter_context(phase_progress()), clients or 2 * settings.lanes)
+            report = measure_local(subject, built, str(workload), loads, demand)
+    (print_json if as_json else print_report)(report)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from nimble_worker.cli.options import AsJson, EndpointFlags, with_settings
+from nimble_worker.cli.terminal import clipped, print_json
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
@@ -16,19 +17,16 @@ _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "fault": "red"}
 @with_settings(EndpointFlags)
 def doctor(settings: "Settings", as_json: AsJson = False) -> None:
     """Check that a worker with these settings could run here, and say how to repair each fault."""
-    import json
-    from dataclasses import asdict
-
-    from nimble_worker.doctor.examination import examine
+    from nimble_worker.doctor.checks import run_checks
 
     findings = []
-    for finding in examine(settings):
+    for finding in run_checks(settings):
         findings.append(finding)
         if not as_json:
             _print(finding)
     faults = sum(finding.status == "fault" for finding in findings)
     if as_json:
-        print(json.dumps({"faults": faults, "findings": list(map(asdict, findings))}, indent=2))
+        print_json({"faults": faults, "findings": findings})
     else:
         print(f"\n{faults or 'No'} fault{'s' * (faults != 1)}.")
     if faults:
@@ -36,9 +34,7 @@ def doctor(settings: "Settings", as_json: AsJson = False) -> None:
 
 
 def _print(finding: "Finding") -> None:
-    from nimble_worker.cli.fleet_text import safe
-
     status = typer.style(f"{finding.status:<8}", fg=_COLOURS[finding.status])
-    typer.echo(f"{status} {finding.check:<9} {safe(finding.detail)}")
+    typer.echo(f"{status} {finding.check:<9} {clipped(finding.detail)}")
     if finding.repair:
-        typer.echo(f"{'':<18} repair: {safe(finding.repair)}")
+        typer.echo(f"{'':<18} repair: {clipped(finding.repair)}")

@@ -1,6 +1,8 @@
 """`nimble-worker fleet`: look at a balancer's workers, change their model, and compare their answers."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 
 import typer
 
@@ -8,6 +10,9 @@ from nimble_worker.cli.options import AsJson, EndpointFlags, flag, switch, with_
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
+    from nimble_worker.paddler.management import Management
+
+T = TypeVar("T")
 
 fleet = typer.Typer(no_args_is_help=True, help="Watch, change and verify the workers of a Paddler balancer.")
 
@@ -20,17 +25,14 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the agents, with their models, slots and issues, and the queue."""
-    import asyncio
-    from contextlib import suppress
-
-    from nimble_worker.cli.fleet_status import print_status, watch_status
-    from nimble_worker.paddler.endpoint import Endpoint
+    from nimble_worker.cli.fleet_views import print_status, watch_status
+    from nimble_worker.fleet.operations.survey import fleet_status
 
     if watch:
         with suppress(KeyboardInterrupt):
-            asyncio.run(watch_status(Endpoint.of(settings), as_json))
+            watch_status(lambda: _ask(settings, fleet_status), as_json)
     else:
-        asyncio.run(print_status(Endpoint.of(settings), as_json))
+        print_status(_ask(settings, fleet_status), as_json)
 
 
 @fleet.command()
@@ -46,22 +48,34 @@ def apply(
     ),
 ) -> None:
     """Check a desired state, show the difference, store it, and wait for the workers."""
-    import asyncio
+    from nimble_worker.cli.fleet_apply import apply_file
 
-    from nimble_worker.cli.fleet_apply import apply_state, state_in
-    from nimble_worker.paddler.endpoint import Endpoint
-
-    asyncio.run(apply_state(Endpoint.of(settings), *state_in(file), dry_run=dry_run, seconds=timeout_seconds))
+    _ask(settings, lambda management: apply_file(management, file, dry_run=dry_run, seconds=timeout_seconds))
 
 
 @fleet.command()
 @with_settings(EndpointFlags, model=False)
 def verify(settings: "Settings", as_json: AsJson = False) -> None:
     """Check that all workers give the same answer to the canary, and name the odd one out."""
+    from nimble_worker.cli.fleet_views import print_agreement
+    from nimble_worker.fleet.operations.agreement import compare
+    from nimble_worker.fleet.operations.survey import survey
+
+    agreement = compare(_ask(settings, survey))
+    print_agreement(agreement, as_json)
+    if not agreement.agreed:
+        raise typer.Exit(1)
+
+
+def _ask(settings: "Settings", action: Callable[["Management"], Awaitable[T]]) -> T:
+    """With a new client each time, so that `--watch` picks up a rotated token or certificate."""
     import asyncio
 
-    from nimble_worker.cli.fleet_verify import print_agreement
     from nimble_worker.paddler.endpoint import Endpoint
+    from nimble_worker.paddler.management import Management
 
-    if not asyncio.run(print_agreement(Endpoint.of(settings), as_json)):
-        raise typer.Exit(1)
+    async def run() -> T:
+        async with Management(Endpoint.of(settings)) as management:
+            return await action(management)
+
+    return asyncio.run(run())

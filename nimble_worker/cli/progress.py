@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -20,35 +21,26 @@ _LOGGED_SECONDS = 30
 @contextmanager
 def loading_progress() -> Iterator[Callable[[Progress], None]]:
     """Bars on a terminal; elsewhere, a log line for each quarter."""
-    console = Console(stderr=True)
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-    )
-    display = bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    title_column = bars.TextColumn("{task.description}", markup=False)
+    amounts = bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
+    display = _display(title_column, bars.BarColumn(), *amounts)
     tasks: dict[str, bars.TaskID] = {}
     logged: dict[str, int] = {}
 
     def show(progress: Progress) -> None:
         if progress.total < _SMALLEST_SHOWN:
             return
-        title = f"{_VERBS[progress.stage]} {progress.name}"
-        if console.is_terminal:
+        verb = _VERBS[progress.stage]
+        title = f"{verb} {progress.name}"
+        if not display.disable:
             if title not in tasks:
                 tasks[title] = display.add_task(title, total=progress.total)
                 display.start()
             display.update(tasks[title], completed=progress.done)
         elif logged.get(title) != (step := _LOGGED_STEPS * progress.done // progress.total):
             logged[title] = step
-            log.info(
-                _VERBS[progress.stage].lower(),
-                item=progress.name,
-                percent=100 * step // _LOGGED_STEPS,
-                bytes=progress.total,
-            )
+            percent = 100 * step // _LOGGED_STEPS
+            log.info(verb.lower(), item=progress.name, percent=percent, bytes=progress.total)
 
     try:
         yield show
@@ -60,12 +52,9 @@ def loading_progress() -> Iterator[Callable[[Progress], None]]:
 @contextmanager
 def phase_progress() -> Iterator[Callable[[str, float], None]]:
     """One bar, for whichever phase is running and the share of it that is done."""
-    console = Console(stderr=True)
     columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
     # Redrawn seldom, as it shares the cores with what is being measured.
-    with bars.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
-    ) as display:
+    with _display(*columns, refresh_per_second=2) as display:
         task = display.add_task("loading", total=1)
         yield lambda phase, share: display.update(task, description=phase, completed=share)
 
@@ -81,12 +70,10 @@ class _RowRate(bars.ProgressColumn):
 @contextmanager
 def row_progress(total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[[], None]]:
     """Call what it yields after each row. A bar on a terminal; elsewhere, a log line now and then."""
-    console = Console(stderr=True)
-    if console.is_terminal and shown:
-        columns = (bars.BarColumn(), bars.MofNCompleteColumn(), _RowRate(), bars.TimeRemainingColumn())
-        with bars.Progress(
-            *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2
-        ) as display:
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), _RowRate(), bars.TimeRemainingColumn())
+    display = _display(*columns, redirect_stdout=False, refresh_per_second=2)
+    if shown and not display.disable:
+        with display:
             task = display.add_task("", total=total, completed=done)
             yield lambda: display.advance(task)
         return
@@ -102,3 +89,11 @@ def row_progress(total: int, done: int = 0, *, shown: bool = True) -> Iterator[C
             log.info("scoring", rows=done, of=total, rows_per_second=round(rate, 1), seconds_left=left)
 
     yield advance
+
+
+def _display(*columns: bars.ProgressColumn, **options: Any) -> bars.Progress:
+    """Disabled unless standard error is a terminal."""
+    console = Console(stderr=True)
+    return bars.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, **options
+    )

@@ -21,11 +21,11 @@ def print_result(result: Result) -> None:
         table.add_column(heading, overflow="fold")
     table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
     for question, answer in result.answers.items():
-        verdict, options = _read(answer)
+        chosen, options = _answer_and_options(answer)
         shown, likeliest = _likeliest(options), max(share for _, share in options)
-        lead = [Text(printable(question), "bold"), Text(printable(verdict), "bold green")]
+        lead = [Text(printable(question), "bold"), Text(printable(chosen), "bold green")]
         if answer.review:
-            lead[1] = Text.assemble((printable(verdict), "bold yellow"), (" (review)", "yellow"))
+            lead[1] = Text.assemble((printable(chosen), "bold yellow"), (" (review)", "yellow"))
         for label, share in shown:
             filled = round(share * _BAR_WIDTH)
             bar = Text.assemble(
@@ -44,7 +44,7 @@ def print_result(result: Result) -> None:
         console.print(Text(printable(f"warning: {warning}"), "yellow"))
 
 
-def _read(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
+def _answer_and_options(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
     if isinstance(answer, NoulAnswer):
         return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
     if isinstance(answer, ChoiceAnswer):

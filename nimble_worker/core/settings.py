@@ -117,17 +117,6 @@ def model_settings(**values: object) -> ModelSettings:
     return ModelSettings(**_checked(plain, {}))
 
 
-def _describe_fault(error: ValidationError, names: Mapping[str, str]) -> SettingsError:
-    """The first fault, under the name by which the user gave that key."""
-    fault = error.errors()[0]
-    key = str(fault["loc"][0])
-    reason = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "extra_forbidden":
-        close = _closest(key, Settings.model_fields)
-        reason = "unknown setting; " + (f"did you mean {close}?" if close else "see docs/settings.md")
-    return SettingsError(f"{names.get(key, key)}: {reason}")
-
-
 def _from_file(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
@@ -160,10 +149,16 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 def _checked(
     values: Mapping[str, object], names: Mapping[str, str], *, strict: bool = True
 ) -> dict[str, Any]:
+    """Refuses the first fault, under the name by which the user gave that key."""
     try:
         return Settings.model_validate(dict(values), strict=strict).model_dump(exclude_unset=True)
     except ValidationError as error:
-        raise _describe_fault(error, names) from None
+        fault = error.errors()[0]
+    key, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        close = _closest(key, Settings.model_fields)
+        reason = "unknown setting; " + (f"did you mean {close}?" if close else "see docs/settings.md")
+    raise SettingsError(f"{names.get(key, key)}: {reason}")
 
 
 def _closest(key: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,7 +1,7 @@
 """Could a worker on this machine join the balancer, and be of use there?"""
 
 from nimble_worker.doctor.findings import Finding, fault, ok, warning
-from nimble_worker.fleet.operations.survey import labels, state_faults, survey, wanted_model
+from nimble_worker.fleet.operations.survey import labels, state_faults, stock_labels, survey, wanted_model
 from nimble_worker.paddler.dialect import ProtocolError, dialect_of
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management, ManagementError
@@ -28,10 +28,10 @@ async def check_balancer(endpoint: Endpoint) -> tuple[list[Finding], ModelChoice
     for problem in state_faults(state):
         detail = f"no worker could serve the desired state. {problem}"
         findings.append(fault("fleet", detail, "store another with `nimble-worker fleet apply`"))
-    if stock := labels([worker for worker in workers if worker.is_stock]):
+    if stock := stock_labels(workers):
         detail = f"stock agents share this balancer ({stock}), and would be sent jobs that they cannot answer"
         findings.append(fault("fleet", detail, "give classification a balancer of its own"))
-    if troubled := labels([worker for worker in workers if worker.issues and not worker.is_stock]):
+    if troubled := labels(worker for worker in workers if worker.issues and not worker.is_stock):
         # No weights are read here, so only the workers know of a model that is damaged or unsound.
         detail = f"workers report issues ({troubled}), which this one might meet too"
         findings.append(warning("fleet", detail, "read them with `nimble-worker fleet status`"))

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from nimble_worker.paddler.desired_state import DesiredState
 from nimble_worker.paddler.parameters import (
     CommonParameters,
     InferenceParameters,
@@ -22,7 +21,7 @@ class Dialect:
     name: str
     # Decides the shapes of statuses, tokens and `Done`.
     major: Literal[3, 4]
-    desired_state: type[DesiredState[CommonParameters]]
+    parameters: type[CommonParameters]
     # 3.x applies only the first changed field of a status, out of seven.
     status_copies: int = 1
     # 3.0.0 never frees a slot by itself: it takes the count from each status.
@@ -31,9 +30,9 @@ class Dialect:
     queue_needs_waking: bool = False
 
 
-V3_0 = Dialect("3.0", 3, DesiredState[InferenceParameters], status_copies=7, counts_slots_from_status=True)
-V3_1 = Dialect("3.1", 3, DesiredState[InferenceParametersV31], status_copies=7, queue_needs_waking=True)
-V4 = Dialect("4", 4, DesiredState[InferenceParametersV4])
+V3_0 = Dialect("3.0", 3, InferenceParameters, status_copies=7, counts_slots_from_status=True)
+V3_1 = Dialect("3.1", 3, InferenceParametersV31, status_copies=7, queue_needs_waking=True)
+V4 = Dialect("4", 4, InferenceParametersV4)
 
 
 def dialect_of(version: str) -> Dialect:

@@ -1,4 +1,4 @@
-"""The way to a balancer's management routes: direct, or through a proxy that wants TLS or a token."""
+"""How to reach a balancer's management routes: direct, or through a proxy that wants TLS or a token."""
 
 import ipaddress
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from websockets.asyncio.client import connect
+from websockets.asyncio import client
 
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.settings import Settings
@@ -19,7 +19,7 @@ _EXAMPLE = "127.0.0.1:8060, or a URL such as wss://paddler.example.com/fleet"
 _URL = re.compile(r"(ws|http)(s?)://([^/]+?)(:\d+)?((?:/[\w~%-][\w.~%-]*)*)/?", re.ASCII | re.IGNORECASE)
 
 
-class _ConnectWithoutRedirects(connect):
+class _ConnectWithoutRedirects(client.connect):
     def process_redirect(self, exc: Exception) -> Exception:
         """Whoever a redirect names would get the client certificate, the token and then the jobs."""
         return exc
@@ -104,7 +104,7 @@ class Endpoint:
             "trust_env": False,
         }
 
-    def dial(self, route: str, **options: Any) -> connect:
+    def connect(self, route: str, **options: Any) -> client.connect:
         """Open a websocket, with `async with`. `options` are those of `websockets`."""
         return _ConnectWithoutRedirects(
             self.websocket_url(route),

@@ -107,8 +107,9 @@ def read_frame(frame: str | bytes, dialect: Dialect) -> Incoming | None:
         case {"Notification": {"StopRespondingTo": str(request_id)}}:
             return StopRespondingTo(request_id)
         case {"Notification": {"SetState": {"desired_state": state}}}:
+            shape = DesiredState[dialect.parameters]  # type: ignore[name-defined]
             try:
-                return SetState(dialect.desired_state.model_validate(state))
+                return SetState(shape.model_validate(state))
             except ValidationError as error:
                 return UnreadableState(describe(error))
     return None

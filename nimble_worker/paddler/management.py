@@ -14,7 +14,8 @@ from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import from_json
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from nimble_worker.core.errors import UnavailableError
@@ -39,11 +40,7 @@ class ManagementError(UnavailableError):
         self.problem, self.repair = problem, repair
 
 
-class _Reply(BaseModel):
-    model_config = ConfigDict(extra="ignore", frozen=True)
-
-
-class AgentStatus(_Reply):
+class AgentStatus(BaseModel, frozen=True):
     id: str
     name: str | None = None
     model_path: str | None = None
@@ -57,24 +54,12 @@ class AgentStatus(_Reply):
     issues: list[dict[str, Any]]
 
 
-class _Agents(_Reply):
-    agents: list[AgentStatus]
-
-
-class _Queue(_Reply):
-    buffered_requests_current: int
-
-
-class _Metadata(_Reply):
-    metadata: dict[str, str]
-
-
 class Management:
     """Use it with `async with`. Every method raises ManagementError."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._turns = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._connections = asyncio.Semaphore(_MOST_CONNECTIONS)
         # A kept connection would fail the first request after a balancer's restart.
         limits = httpx.Limits(max_keepalive_connections=0)
         self._http = httpx.AsyncClient(**endpoint.http_options(), timeout=None, limits=limits)
@@ -91,7 +76,7 @@ class Management:
         try:
             async with (
                 asyncio.timeout(_TIMEOUT_SECONDS),
-                self.endpoint.dial(route, close_timeout=1) as socket,
+                self.endpoint.connect(route, close_timeout=1) as socket,
             ):
                 release = read_version(await socket.recv())
         except InvalidStatus as error:
@@ -105,10 +90,10 @@ class Management:
         return release
 
     async def agents(self) -> list[AgentStatus]:
-        return self._read(await self._request("agents"), _Agents).agents
+        return self._read(await self._request("agents"), list[AgentStatus], "agents")
 
     async def queue_length(self) -> int:
-        return self._read(await self._request("buffered_requests"), _Queue).buffered_requests_current
+        return self._read(await self._request("buffered_requests"), int, "buffered_requests_current")
 
     async def desired_state(self) -> dict[str, Any]:
         return self._read(await self._request("balancer_desired_state"), dict[str, Any])
@@ -155,11 +140,11 @@ class Management:
             return "gone"
         if response.status_code in (500, 504):
             return "silent"
-        return {} if response.content == b"null" else self._read(response, _Metadata).metadata
+        return {} if response.content == b"null" else self._read(response, dict[str, str], "metadata")
 
     async def _request(self, route: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
         try:
-            async with self._turns, asyncio.timeout(_TIMEOUT_SECONDS):
+            async with self._connections, asyncio.timeout(_TIMEOUT_SECONDS):
                 return await self._http.request(
                     "GET" if body is None else "PUT", f"/api/v1/{route}", json=body
                 )
@@ -170,11 +155,13 @@ class Management:
         if not response.is_success:
             raise self._refusal(response.status_code, f"{response.request.method} {response.url.path}")
 
-    def _read(self, response: httpx.Response, shape: type[T]) -> T:
+    def _read(self, response: httpx.Response, shape: type[T], key: str | None = None) -> T:
+        """The reply, or its `key`."""
         self._check(response)
         try:
-            return TypeAdapter(shape).validate_json(response.content)
-        except ValidationError as error:
+            document = from_json(response.content)
+            return TypeAdapter(shape).validate_python(document[key] if key else document)
+        except (ValueError, KeyError, TypeError) as error:
             raise self._not_paddler(response.url.path) from error
 
     def _refusal(self, status: int, asked: str) -> ManagementError:

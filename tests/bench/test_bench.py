@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import onnx
 import pytest
 
-from nimble_worker.bench.statistics import Latency, LoadPoint, size_fleet
+from nimble_worker.bench.statistics import Demand, Latency, LoadPoint, size_fleet
 from nimble_worker.bench.workload import TokenWorkload
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.settings import model_settings
@@ -55,7 +55,7 @@ def test_percentiles_are_by_nearest_rank():
 )
 def test_a_fleet_is_sized_for_the_peak_from_the_loads_that_met_the_target(curve, machines):
     # 864,000 a day is 10 a second, and 30 at the peak.
-    assert size_fleet(curve, 864_000, p95_ms=100, peak_factor=3).machines == machines
+    assert size_fleet(curve, Demand(864_000, p95_ms=100, peak_factor=3)).machines == machines
 
 
 def test_token_jobs_have_their_shape_and_share_only_the_opening():

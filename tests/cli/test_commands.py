@@ -62,6 +62,14 @@ def test_invalid_input_exits_2_with_one_line(arguments, stdin, message):
     assert message in done.stderr
 
 
+def test_a_layout_that_the_model_lacks_is_refused_by_name(tiny_t5):
+    done = run_command("prompt", "Hello", "-q", "sentiment", "--model", tiny_t5, "--layout", "lables")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: layout: ")
+    assert "labels" in done.stderr
+    assert "lables" in done.stderr
+
+
 def test_help_loads_no_runtime():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "nimble_worker", "classify", "--help"],
@@ -71,4 +79,4 @@ def test_help_loads_no_runtime():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--questions" in done.stdout
     assert "typer" in imported
-    assert not imported & {"numpy", "onnx", "onnxruntime", "huggingface_hub", "fastapi"}
+    assert not imported & {"numpy", "onnx", "onnxruntime", "huggingface_hub", "fastapi", "pydantic"}

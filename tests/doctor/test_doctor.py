@@ -10,7 +10,7 @@ import pytest
 from nimble_worker import Classifier, DeviceError
 from nimble_worker.core.settings import Settings
 from nimble_worker.doctor import gpu, installation, room
-from nimble_worker.doctor.examination import examine
+from nimble_worker.doctor.checks import run_checks
 from nimble_worker.doctor.findings import ok
 from nimble_worker.engine import cuda_driver, devices
 from tests.support import run_command
@@ -25,7 +25,7 @@ def findings(monkeypatch, tmp_path, tiny_t5):
 
     def run(**settings):
         defaults = {"model": str(tiny_t5), "cache_dir": str(tmp_path / "cache")}
-        return {finding.check: finding for finding in examine(Settings(**defaults | settings))}
+        return {finding.check: finding for finding in run_checks(Settings(**defaults | settings))}
 
     monkeypatch.setattr(installation, "check_runtime", lambda: ok("runtime", "it loads"))
     monkeypatch.setattr(cuda_driver, "describe_gpu", no_driver)

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from nimble_worker.agent.turns import Turn
-from nimble_worker.cli.fleet_apply import _Narrator
+from nimble_worker.cli.fleet_apply import _ProgressPrinter
 from nimble_worker.core.timing import Timing
 from nimble_worker.fleet.operations import rollout
 from nimble_worker.fleet.operations.agreement import compare
@@ -153,8 +153,8 @@ def test_an_empty_fleet_does_not_agree():
     assert not compare([]).agreed
 
 
-def verdicts(judge, now, *agents):
-    return {standing.label: standing.verdict for standing in judge.judge(workers_of(*agents), now)}
+def states(tracked, now, *agents):
+    return {each.label: each.state for each in tracked.progress(workers_of(*agents), now)}
 
 
 def test_only_a_worker_that_serves_the_new_model_is_ready():
@@ -166,7 +166,7 @@ def test_only_a_worker_that_serves_the_new_model_is_ready():
         agent("frozen", "b", metadata=504),
         agent("stock", metadata=STOCK),
     )
-    assert verdicts(Rollout("b", []), 0, *agents) == {
+    assert states(Rollout("b", []), 0, *agents) == {
         "done": "ready",
         "failed": "failed",
         **dict.fromkeys(("stale", "retrying", "frozen"), "waiting"),
@@ -174,11 +174,11 @@ def test_only_a_worker_that_serves_the_new_model_is_ready():
 
 
 def test_a_worker_that_vanishes_fails_the_rollout_unless_it_is_replaced_or_was_draining():
-    judge = Rollout("b", workers_of(agent("a"), agent("dies"), agent("drains", slots_total=0)))
+    tracked = Rollout("b", workers_of(agent("a"), agent("dies"), agent("drains", slots_total=0)))
 
-    assert verdicts(judge, 100, agent("a", "b")) == {"a": "ready", "dies": "waiting"}
-    assert verdicts(judge, 131, agent("a", "b")) == {"a": "ready", "dies": "failed"}
-    assert verdicts(judge, 132, agent("a", "b"), agent("new", "b")) == {"a": "ready", "new": "ready"}
+    assert states(tracked, 100, agent("a", "b")) == {"a": "ready", "dies": "waiting"}
+    assert states(tracked, 131, agent("a", "b")) == {"a": "ready", "dies": "failed"}
+    assert states(tracked, 132, agent("a", "b"), agent("new", "b")) == {"a": "ready", "new": "ready"}
 
 
 def wait_for(routes, seconds=30):
@@ -219,8 +219,8 @@ def test_a_balancer_that_forgets_the_state_ends_the_wait():
 
 
 def test_a_long_wait_is_told_once_and_a_download_by_tenths(capsys):
-    narrator, turn = _Narrator(), Turn(Timing(), 0, 0)
+    printer, turn = _ProgressPrinter(), Turn(Timing(), 0, 0)
     for detail in [*(f"weights {percent}%" for percent in range(30)), *map(turn.label, range(600))]:
-        narrator.show([WorkerProgress("a", "waiting", detail)])
+        printer.show([WorkerProgress("a", "waiting", detail)])
     told = [line.removeprefix("a: waiting: ") for line in capsys.readouterr().out.splitlines()]
     assert told == ["weights 0%", "weights 10%", "weights 20%", "waiting to swap: 0 s"]

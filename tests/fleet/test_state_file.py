@@ -3,7 +3,7 @@
 import pytest
 
 from nimble_worker import SettingsError
-from nimble_worker.fleet.operations.state_file import Change, changes_between, laid_over, read_state
+from nimble_worker.fleet.operations.state_file import Change, changes_between, merged_state, read_state
 from tests.fleet.operated import RELEASES, example_state
 
 
@@ -12,10 +12,10 @@ from tests.fleet.operated import RELEASES, example_state
 def test_an_example_suits_its_own_release_and_no_other(release, written_for):
     current, given = example_state(release), example_state(written_for, "nimble")
     if release == written_for:
-        assert laid_over(current, given, release, "file") == given
+        assert merged_state(current, given, release, "file") == given
     else:
         with pytest.raises(SettingsError, match=r"inference_parameters\.\w+: belongs to Paddler"):
-            laid_over(current, given, release, "file")
+            merged_state(current, given, release, "file")
 
 
 def test_a_part_is_laid_over_the_state_and_keeps_what_a_later_release_added():
@@ -23,7 +23,7 @@ def test_a_part_is_laid_over_the_state_and_keeps_what_a_later_release_added():
     current["inference_parameters"] |= {"added_later": 1, "top_k": 3}
     given = {"model": {"LocalToAgent": "/models/é"}, "inference_parameters": {"context_size": 100}}
 
-    state = laid_over(current, given, "4.2.0", "file")
+    state = merged_state(current, given, "4.2.0", "file")
 
     assert state["inference_parameters"] == current["inference_parameters"] | {"context_size": 100}
     context, model = changes_between(current, state)
@@ -58,7 +58,7 @@ def test_a_part_is_laid_over_the_state_and_keeps_what_a_later_release_added():
 )
 def test_a_fault_is_named_by_its_field(given, fault):
     with pytest.raises(SettingsError) as refusal:
-        laid_over(example_state(), given, "4.1.0", "file")
+        merged_state(example_state(), given, "4.1.0", "file")
     assert f"\n  {fault}" in str(refusal.value)
 
 

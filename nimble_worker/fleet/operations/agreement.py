@@ -1,7 +1,7 @@
 """Do all workers give the same answer to the canary? No socket and no clock."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from nimble_worker.fleet.operations.survey import Worker, labels
@@ -38,22 +38,20 @@ class Agreement:
 
 def compare(workers: Sequence[Worker]) -> Agreement:
     unverified = {worker.label: why for worker in workers if (why := _why_unverified(worker))}
-    by_answer: dict[str, list[Worker]] = defaultdict(list)
-    for worker in workers:
-        if worker.canary and not _why_unverified(worker):
-            by_answer[worker.canary].append(worker)
-    camps = sorted(by_answer.values(), key=len, reverse=True)
-    is_tie = len(camps) > 1 and len(camps[0]) == len(camps[1])
+    by_answer = _grouped(
+        (worker for worker in workers if not _why_unverified(worker)), lambda worker: worker.canary
+    )
+    is_tie = len(by_answer) > 1 and len(by_answer[0]) == len(by_answer[1])
     groups: list[Group] = []
-    for camp in camps:
-        for alike in _by_fingerprint(camp):
+    for same_answer in by_answer:
+        for alike in _grouped(same_answer, lambda worker: frozenset(worker.fingerprint.items())):
             own = alike[0].fingerprint
             usual = groups[0].fingerprint if groups else own
             differs_in = sorted(key for key in {*own, *usual} - {"id"} if own.get(key) != usual.get(key))
-            is_odd = not is_tie and camp is not camps[0]
+            is_odd = not is_tie and same_answer is not by_answer[0]
             groups.append(Group([w.label for w in alike], alike[0].canary or "", own, is_odd, differs_in))
-    summary = _summary(camps, is_tie, len(unverified))
-    return Agreement(len(camps) == 1 and not unverified, summary, groups, unverified)
+    summary = _summary(by_answer, is_tie, len(unverified))
+    return Agreement(len(by_answer) == 1 and not unverified, summary, groups, unverified)
 
 
 def _why_unverified(worker: Worker) -> str | None:
@@ -64,21 +62,22 @@ def _why_unverified(worker: Worker) -> str | None:
     return None
 
 
-def _by_fingerprint(workers: Sequence[Worker]) -> list[list[Worker]]:
-    alike: dict[frozenset[tuple[str, str]], list[Worker]] = defaultdict(list)
+def _grouped(workers: Iterable[Worker], key: Callable[[Worker], Hashable]) -> list[list[Worker]]:
+    """The largest group first."""
+    alike = defaultdict(list)
     for worker in workers:
-        alike[frozenset(worker.fingerprint.items())].append(worker)
+        alike[key(worker)].append(worker)
     return sorted(alike.values(), key=len, reverse=True)
 
 
-def _summary(camps: Sequence[Sequence[Worker]], is_tie: bool, unverified: int) -> str:
-    if not camps:
+def _summary(by_answer: Sequence[Sequence[Worker]], is_tie: bool, unverified: int) -> str:
+    if not by_answer:
         return "No worker could be verified." if unverified else "No agent is connected."
     if is_tie:
-        return f"The workers give {len(camps)} different answers, and none is the commonest."
-    if odd := [worker for camp in camps[1:] for worker in camp]:
+        return f"The workers give {len(by_answer)} different answers, and none is the commonest."
+    if odd := [worker for same_answer in by_answer[1:] for worker in same_answer]:
         return f"The workers disagree. Odd {'one' if len(odd) == 1 else 'ones'} out: {labels(odd)}."
-    count = len(camps[0])
+    count = len(by_answer[0])
     if unverified:
         return f"{unverified} of {count + unverified} agents could not be verified."
     return (

@@ -14,6 +14,7 @@ from nimble_worker.paddler.management import Management, ManagementError
 _POLL_SECONDS = 0.5
 # Twice an agent's longest delay between attempts to reconnect.
 _ABSENCE_SECONDS = 30.0
+_GIVEN_UP = ("AttemptedAndNotAppliable", "Stuck")
 
 
 class RolloutError(NimbleError):
@@ -23,48 +24,44 @@ class RolloutError(NimbleError):
 @dataclass(frozen=True)
 class WorkerProgress:
     label: str
-    verdict: Literal["ready", "waiting", "failed"]
+    state: Literal["ready", "waiting", "failed"]
     detail: str
 
 
 class Rollout:
-    """Judges surveys against the wanted model. No socket and no clock."""
+    """Checks surveys against the wanted model. No socket and no clock."""
 
     def __init__(self, model: str | None, before: Sequence[Worker]) -> None:
         self._model = model
         # One that the new model kills must not count as a success by vanishing.
         self._expected = _names([worker for worker in before if worker.state != "draining"])
-        self._short_since = math.inf
+        self._missing_since = math.inf
 
-    def judge(self, workers: Sequence[Worker], now: float) -> list[WorkerProgress]:
-        standings = [self._standing(worker) for worker in workers if not worker.is_stock]
+    def progress(self, workers: Sequence[Worker], now: float) -> list[WorkerProgress]:
+        progress = [self._progress_of(worker) for worker in workers if not worker.is_stock]
         present = _names(workers)
         # By count, since a replacement may come under another name.
         if present.total() >= self._expected.total():
-            self._short_since = math.inf
-            return standings or [WorkerProgress("fleet", "waiting", "no worker is connected")]
-        self._short_since = min(self._short_since, now)
-        is_overdue = now - self._short_since >= _ABSENCE_SECONDS
-        return standings + [
+            self._missing_since = math.inf
+            return progress or [WorkerProgress("fleet", "waiting", "no worker is connected")]
+        self._missing_since = min(self._missing_since, now)
+        is_overdue = now - self._missing_since >= _ABSENCE_SECONDS
+        return progress + [
             WorkerProgress(name, "failed", "left and has not come back; read its log")
             if is_overdue
             else WorkerProgress(name, "waiting", "left")
             for name in self._expected - present
         ]
 
-    def _standing(self, worker: Worker) -> WorkerProgress:
+    def _progress_of(self, worker: Worker) -> WorkerProgress:
         if worker.state == "serving" and self._model in (None, worker.model):
             return WorkerProgress(worker.label, "ready", f"serves {worker.model}")
         facts = [worker.state, *worker.issues]
         if worker.slots_total and worker.kind != "silent":
             facts[0] = f"still serves {worker.model}"
-        if worker.kind != "silent" and worker.state_application_status in (
-            "AttemptedAndNotAppliable",
-            "Stuck",
-        ):
-            return WorkerProgress(
-                worker.label, "failed", "; ".join(facts if worker.slots_total else facts[1:])
-            )
+        if worker.kind != "silent" and worker.state_application_status in _GIVEN_UP:
+            reasons = facts if worker.slots_total else worker.issues
+            return WorkerProgress(worker.label, "failed", "; ".join(reasons))
         if worker.progress:
             facts.append(worker.progress)
         return WorkerProgress(worker.label, "waiting", "; ".join(facts))
@@ -80,7 +77,7 @@ async def await_agents(
     """How many workers are on `state`, which has just been stored. Raises RolloutError unless all are."""
     wanted, clock = wanted_model(state), asyncio.get_running_loop().time
     rollout = Rollout(str(wanted) if wanted else None, before)
-    standings = [WorkerProgress("balancer", "waiting", "has not passed the state on")]
+    progress = [WorkerProgress("balancer", "waiting", "has not passed the state on")]
     # A status can predate the state. A survey's question travels behind the state on the agent's
     # socket, so only a status read after that agent has answered one is fresh.
     answered: set[str] = set()
@@ -90,19 +87,20 @@ async def await_agents(
                 try:
                     if await _has_been_sent(management, state):
                         workers = await survey(management)
-                        if answered >= {worker.id for worker in workers if worker.kind != "silent"}:
-                            show(standings := rollout.judge(workers, clock()))
-                        answered |= {worker.id for worker in workers if worker.kind != "silent"}
+                        answering = {worker.id for worker in workers if worker.kind != "silent"}
+                        if answered >= answering:
+                            show(progress := rollout.progress(workers, clock()))
+                        answered |= answering
                 except ManagementError as error:
-                    show(standings := [WorkerProgress("balancer", "waiting", error.problem)])
-                if all(standing.verdict != "waiting" for standing in standings):
+                    show(progress := [WorkerProgress("balancer", "waiting", error.problem)])
+                if all(each.state != "waiting" for each in progress):
                     break
                 await asyncio.sleep(_POLL_SECONDS)
     except TimeoutError:
-        raise _unfinished(f"after {seconds:g} seconds not every worker is on it", standings) from None
-    if any(standing.verdict == "failed" for standing in standings):
-        raise _unfinished("not every worker could apply it", standings)
-    return len(standings)
+        raise _unfinished(f"after {seconds:g} seconds not every worker is on it", progress) from None
+    if any(each.state == "failed" for each in progress):
+        raise _unfinished("not every worker could apply it", progress)
+    return len(progress)
 
 
 async def _has_been_sent(management: Management, state: Mapping[str, Any]) -> bool:
@@ -116,8 +114,8 @@ async def _has_been_sent(management: Management, state: Mapping[str, Any]) -> bo
     return sent is None or all(sent.get(key) == stored.get(key) for key in ("model", "inference_parameters"))
 
 
-def _unfinished(why: str, standings: Sequence[WorkerProgress]) -> RolloutError:
-    behind = ", ".join(standing.label for standing in standings if standing.verdict != "ready")
+def _unfinished(why: str, progress: Sequence[WorkerProgress]) -> RolloutError:
+    behind = ", ".join(each.label for each in progress if each.state != "ready")
     return RolloutError(f"the state is stored, but {why}. Not ready: {behind}")
 
 

@@ -1,4 +1,4 @@
-"""An operator's file, laid over a balancer's desired state and checked in that release's dialect."""
+"""An operator's file, merged into a balancer's desired state and checked in that release's dialect."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -47,7 +47,7 @@ def read_state(text: str, source: str) -> dict[str, Any]:
     return document
 
 
-def laid_over(
+def merged_state(
     current: Mapping[str, Any], given: Mapping[str, Any], release: str, source: str
 ) -> dict[str, Any]:
     """The whole state to store. Raises SettingsError, naming every field at fault."""
@@ -77,7 +77,7 @@ def _flat(state: Mapping[str, Any]) -> dict[str, Any]:
 def _faults(state: Mapping[str, Any], current: Mapping[str, Any], dialect: Dialect) -> Iterator[str]:
     for field in _REFERENCES:
         yield from _reference_faults(field, state.get(field))
-    shape = BalancerDesiredState.__class_getitem__(_parameters_of(dialect))
+    shape = BalancerDesiredState[dialect.parameters]  # type: ignore[name-defined]
     known = _flat(current)
     for fault in _validate(shape, {**state, **dict.fromkeys(_REFERENCES, "None")}):
         field = _path(*fault["loc"])
@@ -91,25 +91,22 @@ def _faults(state: Mapping[str, Any], current: Mapping[str, Any], dialect: Diale
 def _reference_faults(field: str, reference: object) -> Iterator[str]:
     """Checked apart, since a union reports a fault for each of its alternatives."""
     if isinstance(reference, dict) and (kind := _MODEL_KINDS.get(next(iter(reference), ""))):
-        yield from (
-            f"{_path(field, *fault['loc'])}: {_reason(fault)}" for fault in _validate(kind, reference)
-        )
-        for location, value in _names_in(reference):
-            if isinstance(value, str) and not value.strip():
-                yield f"{field}.{location}: is blank"
+        for fault in _validate(kind, reference):
+            yield f"{_path(field, *fault['loc'])}: {_reason(fault)}"
+        yield from _blank_faults(reference, field)
     elif reference != "None":
         yield f"{field}: {_MODEL_FORMS}"
 
 
-def _names_in(reference: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-    for kind, value in reference.items():
-        if isinstance(value, dict):
-            yield from ((_path(kind, key), inner) for key, inner in value.items())
-        else:
-            yield _path(kind), value
+def _blank_faults(value: object, *path: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _blank_faults(inner, *path, key)
+    elif isinstance(value, str) and not value.strip():
+        yield f"{_path(*path)}: is blank"
 
 
-def _validate(shape: Any, value: object) -> list[ErrorDetails]:
+def _validate(shape: type[BaseModel], value: object) -> list[ErrorDetails]:
     try:
         shape.model_validate(value)
     except ValidationError as error:
@@ -130,16 +127,12 @@ def _unknown(field: str, known: Mapping[str, Any]) -> str:
     name = field.removeprefix(f"{_PARAMETERS}.")
     if f"{_PARAMETERS}.{name}" in known:
         return f"belongs under {_PARAMETERS}"
-    if others := [other.name for other in (V3_0, V3_1, V4) if name in _parameters_of(other).model_fields]:
+    if others := [other.name for other in (V3_0, V3_1, V4) if name in other.parameters.model_fields]:
         return f"belongs to Paddler {' and '.join(others)}, not to this release"
     names = [_PARAMETERS, *(key.removeprefix(f"{_PARAMETERS}.") for key in known)]
     return "is not a field" + "".join(
         f"; did you mean {close}?" for close in get_close_matches(name, names, n=1)
     )
-
-
-def _parameters_of(dialect: Dialect) -> Any:
-    return dialect.desired_state.model_fields[_PARAMETERS].annotation
 
 
 def _path(*steps: str | int) -> str:

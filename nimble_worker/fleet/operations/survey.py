@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,13 @@ from nimble_worker.paddler.model_choice import ModelChoice, Refusal, choose
 # Paddler's own agent has no metadata until it has a model, and then only that model's.
 Kind = Literal["nimble-worker", "stock", "probably stock", "silent"]
 
+# By the state of application: what a worker is called without slots, and with them.
+_STATES = {
+    "Applied": ("draining", "serving"),
+    "Fresh": ("loading", "swapping"),
+    "AttemptedAndRetrying": ("retrying", "serving, retrying"),
+}
+_FAILED_STATES = ("failed", "serving, swap failed")
 _NOT_GGUF = "a .gguf file is for chat agents, which need a balancer of their own; workers read safetensors"
 
 
@@ -65,7 +72,7 @@ async def fleet_status(management: Management) -> FleetStatus:
         slots_total=sum(worker.slots_total for worker in workers),
         queued=await management.queue_length(),
         agents=workers,
-        warnings=[*state_faults(desired), *warnings_of(workers)],
+        warnings=[*state_faults(desired), *_warnings(workers)],
     )
 
 
@@ -105,16 +112,16 @@ def state_faults(state: Mapping[str, Any]) -> list[str]:
     return faults
 
 
-def warnings_of(workers: Sequence[Worker]) -> list[str]:
+def _warnings(workers: Sequence[Worker]) -> list[str]:
     warnings = []
     if not any(worker.slots_total for worker in workers):
         warnings.append("no agent offers a slot, so no job can be answered")
-    if stock := labels([worker for worker in workers if worker.is_stock]):
+    if stock := stock_labels(workers):
         warnings.append(
             f"stock agents share this balancer ({stock}). Paddler sends any job to any agent, "
             "and they cannot answer ours: move them to a balancer of their own"
         )
-    if silent := labels([worker for worker in workers if worker.kind == "silent"]):
+    if silent := labels(worker for worker in workers if worker.kind == "silent"):
         warnings.append(
             f"agents do not answer ({silent}), yet Paddler still routes by their slots: restart them"
         )
@@ -126,8 +133,12 @@ def warnings_of(workers: Sequence[Worker]) -> list[str]:
     return warnings
 
 
-def labels(workers: Sequence[Worker]) -> str:
+def labels(workers: Iterable[Worker]) -> str:
     return ", ".join(worker.label for worker in workers)
+
+
+def stock_labels(workers: Iterable[Worker]) -> str:
+    return labels(worker for worker in workers if worker.is_stock)
 
 
 def _worker(agent: AgentStatus, metadata: Mapping[str, str] | None, *, is_ambiguous: bool) -> Worker:
@@ -135,13 +146,14 @@ def _worker(agent: AgentStatus, metadata: Mapping[str, str] | None, *, is_ambigu
     own: Mapping[str, str] = {}
     if metadata and metadata.get("agent") == "nimble-worker":
         kind, own = "nimble-worker", metadata
+    idle, serving = _STATES.get(agent.state_application_status, _FAILED_STATES)
     label = agent.name or agent.id[:8]
     return Worker(
         label=f"{label} ({agent.id[:8]})" if agent.name and is_ambiguous else label,
         id=agent.id,
         name=agent.name,
         kind=kind,
-        state=_state(agent) if own else kind,
+        state=(serving if agent.slots_total > 0 else idle) if own else kind,
         state_application_status=agent.state_application_status,
         model=agent.model_path,
         slots_processing=agent.slots_processing,
@@ -155,19 +167,6 @@ def _worker(agent: AgentStatus, metadata: Mapping[str, str] | None, *, is_ambigu
         },
         canary=own.get("canary.answer"),
     )
-
-
-def _state(agent: AgentStatus) -> str:
-    match agent.state_application_status, agent.slots_total > 0:
-        case "Applied", True:
-            return "serving"
-        case "Applied", False:
-            return "draining"
-        case "Fresh", serving:
-            return "swapping" if serving else "loading"
-        case "AttemptedAndRetrying", serving:
-            return "serving, retrying" if serving else "retrying"
-    return "serving, swap failed" if agent.slots_total else "failed"
 
 
 def _progress(agent: AgentStatus) -> str | None:

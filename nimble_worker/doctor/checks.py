@@ -15,7 +15,7 @@ from nimble_worker.paddler.endpoint import Endpoint
 _AFTER_CUDA = ("device", "answers", "memory", "cache")
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def run_checks(settings: Settings) -> Iterator[Finding]:
     endpoint = Endpoint.of(settings) if settings.management_addr else None
     yield installation.check_packages()
     yield (runtime := installation.check_runtime())
@@ -34,7 +34,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield from (skipped(check, "it needs ONNX Runtime") for check in ("cuda", *_AFTER_CUDA))
         return
     try:
-        yield from _machine(settings_for(settings, choice))
+        yield from _check_machine(settings_for(settings, choice))
     except ImportError as error:
         yield fault("packages", f"a library does not load: {error}", "install nimble-worker again")
     except DeviceError as error:
@@ -46,7 +46,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield fault("model", str(error), f"correct {whose}")
 
 
-def _machine(settings: ModelSettings) -> Iterator[Finding]:
+def _check_machine(settings: ModelSettings) -> Iterator[Finding]:
     from nimble_worker.doctor import room
     from nimble_worker.engine.cpu import usable_cores
     from nimble_worker.engine.devices import choose_device
