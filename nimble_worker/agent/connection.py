@@ -24,7 +24,7 @@ from nimble_worker.core.logs import log
 from nimble_worker.core.timing import Timing
 from nimble_worker.paddler import incoming
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
-from nimble_worker.paddler.prompts import exchange_in, is_queue_probe, pin_in
+from nimble_worker.paddler.prompts import chat_job_in, is_queue_probe, pin_in
 from nimble_worker.paddler.reply import Reply
 
 
@@ -155,7 +155,7 @@ class Connection:
         try:
             with self._host.job_open():
                 exchange, pin = await asyncio.to_thread(
-                    lambda: (exchange_in(prompt, self._questions), pin_in(prompt))
+                    lambda: (chat_job_in(prompt, self._questions), pin_in(prompt))
                 )
                 result = await self._host.score(exchange.job, pin)
             reply = Reply(await asyncio.to_thread(exchange.reply, result), result.usage.input_tokens)

@@ -30,7 +30,7 @@ def batch(
         "FILE", ".jsonl, .csv, .tsv, .xlsx or .parquet. Default: standard output.", "--output", "-o"
     ),
     output_format: str | None = flag("FORMAT", "One of those. Default: the output's ending, or jsonl."),
-    resume: bool = switch("--resume", "Go on with the output, if it exists."),
+    resume: bool = switch("--resume", "Continue the output, if it exists."),
     overwrite: bool = switch("--overwrite", "Replace the output, if it exists."),
     logits: bool = switch("--logits", "Add each option's raw logit to JSON Lines."),
 ) -> None:
@@ -45,10 +45,10 @@ def batch(
         raise SettingsError(f"--questions is needed: {', '.join(BUILT_IN)}, or a file")
     if resume and overwrite:
         raise SettingsError("give --resume or --overwrite, not both")
-    asked = load_questions(settings.questions)
+    question_set = load_questions(settings.questions)
     texts, images = file.text_columns or [], file.image_columns or []
     with open_table(source, file.read_options(), [*texts, *images]) as table:
-        jobs = RowJobs(table, asked, texts, images, logits=logits)
+        jobs = RowJobs(table, question_set, texts, images, logits=logits)
         on_existing: OnExisting = "resume" if resume else "overwrite" if overwrite else None
         with open_output(jobs, target, output_format, on_existing) as output:
             try:
@@ -67,7 +67,7 @@ def batch(
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
-def _as_begun(settings: "Settings", precision: str) -> "Settings":
+def _with_earlier_precision(settings: "Settings", precision: str) -> "Settings":
     """For a resumed run, `auto` is the precision of the rows that are there."""
     from nimble_worker.core.settings import PRECISIONS
 
@@ -93,7 +93,7 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
         return finished
     pin, kept = output.earlier.fingerprint.id if output.earlier else None, output.summary.rows
     if output.earlier:
-        settings = _as_begun(settings, output.earlier.fingerprint.precision)
+        settings = _with_earlier_precision(settings, output.earlier.fingerprint.precision)
     with ExitStack() as stack:
         try:
             with loading_progress() as on_progress:

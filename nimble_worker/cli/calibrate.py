@@ -47,7 +47,7 @@ def calibrate(
     run = run_with(settings.model_copy(update=changes), labelled, fleet.max_wait)
     calibration, report = calibrating.calibrate(run)
     texts = calibrating.remembered_texts(run)
-    # On a fleet the fit is held against the workers' calibration, which an empty file would undo.
+    # On a fleet the fit is compared with the workers' calibration, which an empty file would undo.
     if not (report.gain or settings.balancer):
         calibration, texts, report.temperatures = Calibration(), [], {}
     write_output(output, calibration_json(calibration, run.model, run.fingerprint, texts, origin))

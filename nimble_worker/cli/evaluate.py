@@ -27,7 +27,7 @@ def evaluate(
     report: Path | None = flag("OUT.html", "Write a page with charts."),
     as_json: AsJson = False,
 ) -> None:
-    """Hold answers against your labels, and find the threshold above which to automate."""
+    """Compare answers with your labels, and find the threshold above which to automate."""
     from nimble_worker.batch.files import check_output, write_output
     from nimble_worker.cli.quality_tables import print_evaluation, print_json
     from nimble_worker.core.errors import SettingsError

@@ -21,7 +21,7 @@ fleet = typer.Typer(no_args_is_help=True, help="Watch, change and verify the wor
 @with_settings(EndpointFlags, model=False)
 def status(
     settings: "Settings",
-    watch: bool = switch("--watch", "Look again every two seconds, until Ctrl-C."),
+    watch: bool = switch("--watch", "Refresh every two seconds, until Ctrl-C."),
     as_json: AsJson = False,
 ) -> None:
     """Show the agents, with their models, slots and issues, and the queue."""
@@ -30,9 +30,9 @@ def status(
 
     if watch:
         with suppress(KeyboardInterrupt):
-            watch_status(lambda: _ask(settings, fleet_status), as_json)
+            watch_status(lambda: _with_management(settings, fleet_status), as_json)
     else:
-        print_status(_ask(settings, fleet_status), as_json)
+        print_status(_with_management(settings, fleet_status), as_json)
 
 
 @fleet.command()
@@ -50,7 +50,9 @@ def apply(
     """Check a desired state, show the difference, store it, and wait for the workers."""
     from nimble_worker.cli.fleet_apply import apply_file
 
-    _ask(settings, lambda management: apply_file(management, file, dry_run=dry_run, seconds=timeout_seconds))
+    _with_management(
+        settings, lambda management: apply_file(management, file, dry_run=dry_run, seconds=timeout_seconds)
+    )
 
 
 @fleet.command()
@@ -61,13 +63,13 @@ def verify(settings: "Settings", as_json: AsJson = False) -> None:
     from nimble_worker.fleet.operations.agreement import compare
     from nimble_worker.fleet.operations.survey import survey
 
-    agreement = compare(_ask(settings, survey))
+    agreement = compare(_with_management(settings, survey))
     print_agreement(agreement, as_json)
     if not agreement.agreed:
         raise typer.Exit(1)
 
 
-def _ask(settings: "Settings", action: Callable[["Management"], Awaitable[T]]) -> T:
+def _with_management(settings: "Settings", action: Callable[["Management"], Awaitable[T]]) -> T:
     """With a new client each time, so that `--watch` picks up a rotated token or certificate."""
     import asyncio
 

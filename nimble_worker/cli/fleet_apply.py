@@ -1,13 +1,11 @@
 """The steps of `fleet apply`, printed as they happen."""
 
 import re
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from nimble_worker.cli.inputs import read_input
 from nimble_worker.cli.terminal import clipped
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.text_files import decode_text, read_text
 from nimble_worker.fleet.operations.rollout import RolloutError, WorkerProgress, await_agents
 from nimble_worker.fleet.operations.state_file import changes_between, merged_state, read_state
 from nimble_worker.fleet.operations.survey import labels, stock_labels, survey
@@ -24,8 +22,7 @@ async def apply_file(management: Management, file: str, *, dry_run: bool, second
 
 async def _apply(management: Management, file: str, dry_run: bool, seconds: float) -> None:
     source = "standard input" if file == "-" else file
-    text = decode_text(sys.stdin.buffer.read(), source) if file == "-" else read_text(Path(file))
-    given = read_state(text, source)
+    given = read_state(read_input(file), source)
     current = await management.desired_state()
     state = merged_state(current, given, await management.release(), source)
     changes = changes_between(current, state)
@@ -54,7 +51,7 @@ async def _apply(management: Management, file: str, dry_run: bool, seconds: floa
 
 
 class _ProgressPrinter:
-    """Prints only what is new: of a download every tenth, and of a wait for a turn not the seconds."""
+    """Prints only what is new. A download counts in tenths, and the seconds of a wait do not count."""
 
     def __init__(self) -> None:
         self._printed: dict[str, str] = {}

@@ -20,11 +20,11 @@ def read_job(given: JobFlags) -> Job:
     image_files = given.image_files or ()
     if [text, job_file, *image_files].count("-") > 1:
         raise SettingsError("standard input can be read only once, so give - only once")
-    images = local_images(_piped_image() if file == "-" else file for file in image_files)
+    images = local_images(_stdin().read(MAX_IMAGE_BYTES + 1) if file == "-" else file for file in image_files)
     if job_file is not None:
         if text is not None or questions is not None:
             raise SettingsError("--job holds the text and the questions, so give neither beside it")
-        return parse_job(_standard_input() if job_file == "-" else read_text(Path(job_file)), images)
+        return parse_job(read_input(job_file), images)
     if text is None and not images:
         raise SettingsError("give a TEXT or an --image with --questions, or a whole job with --job")
     # As after `--image *.png`, whose second file would be scored as a text.
@@ -35,19 +35,16 @@ def read_job(given: JobFlags) -> Job:
             f"--questions is needed with a TEXT or an --image: {', '.join(BUILT_IN)}, or a file"
         )
     asked = questions_document(questions)
-    state = _standard_input().rstrip("\r\n") if text == "-" else text
+    state = read_input("-").rstrip("\r\n") if text == "-" else text
     return job_from({"state": state, "questions": asked}, images)
 
 
-def _standard_input() -> str:
-    return decode_text(_piped().read(), "standard input")
+def read_input(file: str) -> str:
+    """The text of a file, or of standard input for `-`."""
+    return decode_text(_stdin().read(), "standard input") if file == "-" else read_text(Path(file))
 
 
-def _piped_image() -> bytes:
-    return _piped().read(MAX_IMAGE_BYTES + 1)
-
-
-def _piped() -> BinaryIO:
+def _stdin() -> BinaryIO:
     if sys.stdin is None:
         raise SettingsError("standard input is closed")
     return sys.stdin.buffer

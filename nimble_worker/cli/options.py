@@ -112,11 +112,11 @@ class FileFlags:
     image_columns: list[str] | None = _file(
         "NAME", "A column of image paths, relative to the input. Repeatable.", "--image-column"
     )
-    format: str | None = _file("FORMAT", "csv, tsv, xlsx, parquet, json, jsonl or lines. Default: found.")
-    encoding: str | None = _file("NAME", "Such as cp1253. Default: found.")
-    delimiter: str | None = _file("SIGN", "One character, or tab. Default: found.")
+    format: str | None = _file("FORMAT", "csv, tsv, xlsx, parquet, json, jsonl or lines. Default: detected.")
+    encoding: str | None = _file("NAME", "Such as cp1253. Default: detected.")
+    delimiter: str | None = _file("CHAR", "One character, or tab. Default: detected.")
     sheet: str | None = _file("NAME", "Default: the one sheet that has the columns.")
-    header_row: int | None = _file("N", "The header's row, or 0 if there is none. Default: found.", min=0)
+    header_row: int | None = _file("N", "The header's row, or 0 if there is none. Default: detected.", min=0)
     no_quotes: bool = _file(None, "Quotes in CSV or TSV are plain text.", "--no-quotes", default=False)
 
     def read_options(self) -> "ReadOptions":
@@ -155,7 +155,7 @@ def with_settings(*groups: type, model: bool = True) -> Callable[[Command], Comm
     """Give a command the flags of `groups`, the config file's and, with `model`, the model's and the log's.
 
     The command gets them merged into `settings`, its first argument, as is any other flag that is
-    named like a setting. Annotate `settings` as a string, to keep `--help` free of pydantic.
+    named like a setting. Annotate `settings` as a string, so that `--help` need not import its module.
     A parameter whose type is a group stands for that group's flags, and gets their values.
     """
     common = (ModelFlags, ConfigFlags, LogFlags) if model else (ConfigFlags,)

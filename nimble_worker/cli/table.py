@@ -22,19 +22,19 @@ def print_result(result: Result) -> None:
     table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
     for question, answer in result.answers.items():
         chosen, options = _answer_and_options(answer)
-        shown, likeliest = _likeliest(options), max(share for _, share in options)
-        lead = [Text(printable(question), "bold"), Text(printable(chosen), "bold green")]
+        shown, likeliest = _likeliest(options), max(probability for _, probability in options)
+        first_columns = [Text(printable(question), "bold"), Text(printable(chosen), "bold green")]
         if answer.review:
-            lead[1] = Text.assemble((printable(chosen), "bold yellow"), (" (review)", "yellow"))
-        for label, share in shown:
-            filled = round(share * _BAR_WIDTH)
+            first_columns[1] = Text.assemble((printable(chosen), "bold yellow"), (" (review)", "yellow"))
+        for label, probability in shown:
+            filled = round(probability * _BAR_WIDTH)
             bar = Text.assemble(
-                (full * filled, "green" if share == likeliest else ""),
+                (full * filled, "green" if probability == likeliest else ""),
                 (empty * (_BAR_WIDTH - filled), "dim"),
-                f" {share:6.1%}",
+                f" {probability:6.1%}",
             )
-            table.add_row(*lead, Text(printable(label)), bar)
-            lead = [Text(), Text()]
+            table.add_row(*first_columns, Text(printable(label)), bar)
+            first_columns = [Text(), Text()]
         if len(shown) < len(options):
             table.add_row("", "", Text(f"and {len(options) - len(shown)} more", "dim"))
     console.print(table)
@@ -51,8 +51,8 @@ def _answer_and_options(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
         return answer.choice, list(answer.probabilities.items())
     levels = [level if isinstance(level, str) else json.dumps(level) for level in answer.legend.values()]
     options = [
-        (f"{key} {level}", share)
-        for level, (key, share) in zip(levels, answer.probabilities.items(), strict=True)
+        (f"{key} {level}", probability)
+        for level, (key, probability) in zip(levels, answer.probabilities.items(), strict=True)
     ]
     return f"{answer.score:.2f} of {len(levels) - 1}", options
 

@@ -10,7 +10,7 @@ _LONGEST_LINE = 1000
 def printable(text: str) -> str:
     """Control characters, and any that standard output cannot encode, become escapes."""
     encoding = sys.stdout.encoding or "utf-8"
-    visible = "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)
+    visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 
 

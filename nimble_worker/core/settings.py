@@ -32,7 +32,7 @@ class ModelSettings(BaseModel):
 
     model: Text | None = None
     revision: Text | None = None
-    layout: str | None = None  # the store checks it against the model's family
+    layout: str | None = None  # checked against the model's family, once that is known
     adapter: Text | None = None
     calibration: Text | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"

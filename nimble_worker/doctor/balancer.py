@@ -31,9 +31,9 @@ async def check_balancer(endpoint: Endpoint) -> tuple[list[Finding], ModelChoice
     if stock := stock_labels(workers):
         detail = f"stock agents share this balancer ({stock}), and would be sent jobs that they cannot answer"
         findings.append(fault("fleet", detail, "give classification a balancer of its own"))
-    if troubled := labels(worker for worker in workers if worker.issues and not worker.is_stock):
+    if with_issues := labels(worker for worker in workers if worker.issues and not worker.is_stock):
         # No weights are read here, so only the workers know of a model that is damaged or unsound.
-        detail = f"workers report issues ({troubled}), which this one might meet too"
+        detail = f"workers report issues ({with_issues}), which this one might meet too"
         findings.append(warning("fleet", detail, "read them with `nimble-worker fleet status`"))
     wanted = wanted_model(state)
     return findings, wanted if isinstance(wanted, ModelChoice) else None

@@ -40,7 +40,7 @@ def run_checks(settings: Settings) -> Iterator[Finding]:
     except DeviceError as error:
         yield fault("device", str(error), "check `nvidia-smi` for errors, and for others that use the GPU")
     except DownloadError as error:
-        yield fault("model", str(error), "restore the way to Hugging Face, or bring a `pull --output` folder")
+        yield fault("model", str(error), "restore access to Hugging Face, or bring a `pull --output` folder")
     except (NimbleError, OSError) as error:
         whose = "--model and the flags that go with it" if choice == configured else "the desired state"
         yield fault("model", str(error), f"correct {whose}")

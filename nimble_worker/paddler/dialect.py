@@ -36,7 +36,7 @@ V4 = Dialect("4", 4, InferenceParametersV4)
 
 
 def dialect_of(version: str) -> Dialect:
-    """Choose by the balancer's `Version` frame; a later minor release gets its forerunner's."""
+    """Choose by the balancer's `Version` frame; an unknown minor release gets its major's latest."""
     release = re.match(r"([34])\.(\d+)\.\d", version)
     if release is None:
         raise ProtocolError(f"the balancer is Paddler {version[:20]!r}; this agent speaks 3.0.0 to 4.1")

@@ -42,7 +42,7 @@ class Endpoint:
         if settings.management_addr is None:
             raise SettingsError(f"{_FLAG} is required: the balancer's HOST:PORT, such as {_EXAMPLE}")
         endpoint = cls(
-            *_parts(settings.management_addr),
+            *_parse_address(settings.management_addr),
             settings.tls_ca_file,
             settings.tls_cert_file,
             settings.tls_key_file,
@@ -54,7 +54,7 @@ class Endpoint:
     @classmethod
     def at(cls, address: str) -> Self:
         """One that needs no file."""
-        return cls(*_parts(address))
+        return cls(*_parse_address(address))
 
     def __str__(self) -> str:
         return self.http_url("") if self.is_secure or self.prefix else self.host_and_port
@@ -73,14 +73,16 @@ class Endpoint:
         try:
             context = ssl.create_default_context(cafile=self.ca_file and user_path(self.ca_file))
         except OSError as error:
-            raise SettingsError(f"--tls-ca-file {self.ca_file}: {_cause(error, 'certificate')}") from error
+            raise SettingsError(
+                f"--tls-ca-file {self.ca_file}: {_pem_problem(error, 'certificate')}"
+            ) from error
         if self.cert_file:
             key = user_path(self.key_file) if self.key_file else None
             try:
                 context.load_cert_chain(user_path(self.cert_file), key, _refuse_passphrase)
             except OSError as error:
                 files = f"--tls-cert-file {self.cert_file}" + (f" with {self.key_file}" if key else "")
-                raise SettingsError(f"{files}: {_cause(error, 'certificate and its key')}") from error
+                raise SettingsError(f"{files}: {_pem_problem(error, 'certificate and its key')}") from error
         return context
 
     def headers(self) -> dict[str, str]:
@@ -126,7 +128,7 @@ class Endpoint:
         self.headers()
 
 
-def _parts(address: str) -> tuple[str, bool, str]:
+def _parse_address(address: str) -> tuple[str, bool, str]:
     if re.search(r"[@?#]", address):
         # Not quoted, since that is where a secret would be.
         raise SettingsError(f"{_FLAG}: a user name, password or query has no place; use --bearer-token-file")
@@ -149,7 +151,7 @@ def _is_loopback(host_and_port: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _cause(error: OSError, expected: str) -> str:
+def _pem_problem(error: OSError, expected: str) -> str:
     if isinstance(error, ssl.SSLError):
         return f"expected a {expected} in PEM format" + (f" ({error.reason})" if error.reason else "")
     return f"cannot be read: {error.strerror}"

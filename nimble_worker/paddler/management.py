@@ -71,8 +71,8 @@ class Management:
         await self._http.aclose()
 
     async def release(self) -> str:
-        """Paddler tells it only to agents. This socket never registers, so it gets no job."""
-        route = f"/api/v1/agent_socket/{uuid.uuid4().hex}"
+        """Paddler sends it only to agents. This socket never registers, so it gets no job."""
+        route, asked = f"/api/v1/agent_socket/{uuid.uuid4().hex}", "an agent's websocket"
         try:
             async with (
                 asyncio.timeout(_TIMEOUT_SECONDS),
@@ -80,13 +80,13 @@ class Management:
             ):
                 release = read_version(await socket.recv())
         except InvalidStatus as error:
-            raise self._refusal(error.response.status_code, "an agent's websocket") from error
+            raise self._refusal(error.response.status_code, asked) from error
         except ProtocolError as error:
-            raise self._not_paddler("an agent's websocket") from error
+            raise self._not_paddler(asked) from error
         except (OSError, WebSocketException) as error:
             raise self._unreachable(error) from error
         if not re.fullmatch(r"[0-9A-Za-z.+-]{1,20}", release):
-            raise self._not_paddler("an agent's websocket")
+            raise self._not_paddler(asked)
         return release
 
     async def agents(self) -> list[AgentStatus]:
@@ -120,16 +120,16 @@ class Management:
         Paddler 4.0.0 starts to listen only after it has asked, and so can miss a quick reply. One
         timeout thus proves nothing, and the question is repeated while the first is still open.
         """
-        asking = [asyncio.create_task(self._metadata(agent_id, delay)) for delay in _METADATA_DELAYS]
+        attempts = [asyncio.create_task(self._metadata(agent_id, delay)) for delay in _METADATA_DELAYS]
         try:
-            for first in asyncio.as_completed(asking):
+            for first in asyncio.as_completed(attempts):
                 if (reply := await first) != "silent":
                     return reply
             return "silent"
         finally:
-            for task in asking:
+            for task in attempts:
                 task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
+            await asyncio.gather(*attempts, return_exceptions=True)
 
     async def _metadata(self, agent_id: str, delay: float) -> MetadataReply:
         await asyncio.sleep(delay)

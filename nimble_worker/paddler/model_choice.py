@@ -53,7 +53,7 @@ class Refusal:
 
 
 def choose(reference: ModelReference) -> ModelChoice | Refusal | None:
-    """Interpret a desired state's `model`; `None` if the balancer has no wish."""
+    """Interpret a desired state's `model`; `None` if it names none."""
     match reference:
         case HuggingFaceModel(file=file):
             if _is_gguf(file.filename):

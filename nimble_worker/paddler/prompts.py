@@ -17,11 +17,11 @@ QUEUE_PROBE = Job("", ())
 _QUEUE_PROBE_TEXT = json.dumps(QUEUE_PROBE.to_document(), separators=(",", ":"))
 
 
-def exchange_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob:
+def chat_job_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob:
     """`questions` are asked of plain text."""
-    form = _form(prompt.grammar)
+    form = _schema_questions_in(prompt.grammar)
     if isinstance(prompt, RawPrompt):
-        return _raw_exchange(prompt.raw_prompt, form, questions)
+        return _raw_chat_job(prompt.raw_prompt, form, questions)
     if prompt.tools:
         raise InvalidJobError(("tools",), "are not supported; give the schema as a json_schema grammar")
     return chat_job_from(
@@ -47,7 +47,7 @@ def pin_in(prompt: Prompt) -> str | None:
     return pin
 
 
-def _raw_exchange(text: str, form: SchemaQuestions | None, questions: Sequence[Question] | None) -> ChatJob:
+def _raw_chat_job(text: str, form: SchemaQuestions | None, questions: Sequence[Question] | None) -> ChatJob:
     if form is None and not questions:
         return ChatJob(parse_job(text))
     at = ("raw_prompt",)
@@ -60,7 +60,7 @@ def _raw_exchange(text: str, form: SchemaQuestions | None, questions: Sequence[Q
         raise type(error)(at, error.reason) from None
 
 
-def _form(grammar: Grammar | None) -> SchemaQuestions | None:
+def _schema_questions_in(grammar: Grammar | None) -> SchemaQuestions | None:
     if grammar is None:
         return None
     if grammar.type != "json_schema":

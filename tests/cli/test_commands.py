@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from nimble_worker.cli.fleet_apply import apply_file
+from nimble_worker.core.errors import SettingsError
 from tests.reference_jobs import TICKET
 from tests.support import REFERENCE, run_command
 
@@ -79,4 +82,17 @@ def test_help_loads_no_runtime():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--questions" in done.stdout
     assert "typer" in imported
-    assert not imported & {"numpy", "onnx", "onnxruntime", "huggingface_hub", "fastapi", "pydantic"}
+    assert not imported & {"numpy", "onnx", "onnxruntime", "huggingface_hub", "fastapi"}
+
+
+def test_the_commands_import_no_pydantic_of_their_own():
+    # Recent releases of Typer import it once a command is built, so `--help` cannot show this.
+    script = "import sys, nimble_worker.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "pydantic" not in loaded.stdout.split()
+
+
+def test_fleet_apply_says_when_standard_input_is_closed(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(SettingsError, match="standard input is closed"):
+        asyncio.run(apply_file(None, "-", dry_run=True, seconds=0))

@@ -7,7 +7,7 @@ import pytest
 from nimble_worker import FingerprintMismatchError, InvalidJobError
 from nimble_worker.core.question_sets import load_questions
 from nimble_worker.paddler.incoming import Conversation, RawPrompt
-from nimble_worker.paddler.prompts import exchange_in, pin_in
+from nimble_worker.paddler.prompts import chat_job_in, pin_in
 from nimble_worker.paddler.reply import Reply
 from tests.rigs.agent_state import Rig
 from tests.rigs.fakes import job_text
@@ -29,7 +29,7 @@ def grammar(**properties):
     ],
 )
 def test_a_grammar_or_a_jobs_own_questions_outrank_the_default_set(payload, state, asked):
-    job = exchange_in(RawPrompt.model_validate(payload), SENTIMENT).job
+    job = chat_job_in(RawPrompt.model_validate(payload), SENTIMENT).job
     assert (job.state, [question.id for question in job.questions]) == (state, asked)
 
 
@@ -47,7 +47,7 @@ def test_a_grammar_or_a_jobs_own_questions_outrank_the_default_set(payload, stat
 def test_a_refusal_names_the_field_in_paddlers_own_request(payload, field):
     prompt = (RawPrompt if "raw_prompt" in payload else Conversation).model_validate(payload)
     with pytest.raises(InvalidJobError) as caught:
-        exchange_in(prompt, SENTIMENT)
+        chat_job_in(prompt, SENTIMENT)
     assert caught.value.field == field
 
 
