@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import PEERS, Ours, Peer, Products, emit, in_own_process, largest_gap, race
-from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.bench.workload import RANDOM_PREFIX, TokenWorkload
 from nimble_worker.core.settings import GPU_TUNINGS
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 from nimble_worker.store.cards import find_card
@@ -44,10 +44,10 @@ def run(options, scratch):
     (folder / "tokenizer.json").write_text(json.dumps(tiny_models.byte_tokenizer()))
 
     plans = {
-        shape: [TokenWorkload.parse(shape).plan(n, RANDOM_OPENING) for n in range(WARM_UPS + options.jobs)]
+        shape: [TokenWorkload.parse(shape).plan(n, RANDOM_PREFIX) for n in range(WARM_UPS + options.jobs)]
         for shape in options.shapes
     }
-    ours = partial(Ours, folder, device, openings=[RANDOM_OPENING], cache_dir=scratch)
+    ours = partial(Ours, folder, device, cached_prefixes=[RANDOM_PREFIX], cache_dir=scratch)
     model, codes, floors = in_own_process(measure_floors, ours, plans)
     emit(device=model, floor_ms=floors)
 

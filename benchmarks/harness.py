@@ -16,7 +16,7 @@ from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.floor import Floor
-from nimble_worker.engine.lanes import Engine, Graph
+from nimble_worker.engine.lanes import Engine
 from nimble_worker.store.recipe import recipe_for
 from nimble_worker.store.resolve import open_model
 
@@ -25,13 +25,15 @@ SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class Ours:
-    def __init__(self, model, device="cpu", openings=None, **options):
+    def __init__(self, model, device="cpu", cached_prefixes=None, **options):
         settings = model_settings(model=model, device=device, **options)
         self.device = choose_device(device)
         self.model = open_model(settings, self.device.kind, ignore_progress)
         self.layout = self.model.layout
-        graph = replace(Graph.of(self.model), openings=openings or self.layout.openings)
-        self.engine = Engine(graph, self.device, lanes=settings.lanes, tunings=settings.tunings)
+        spec = (
+            replace(self.model.spec, cached_prefixes=cached_prefixes) if cached_prefixes else self.model.spec
+        )
+        self.engine = Engine(spec, self.device, lanes=settings.lanes, tunings=settings.tunings)
 
     def score(self, plan):
         started = time.perf_counter()
@@ -46,7 +48,7 @@ class Products:
     """The floor of one of our models."""
 
     def __init__(self, ours):
-        self._floor = Floor(ours.model.graph_path, ours.device, usable_cores())
+        self._floor = Floor(ours.model.spec, ours.device, usable_cores())
 
     def score(self, plan):
         multiply = self._floor.prepare(plan)

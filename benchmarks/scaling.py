@@ -23,9 +23,8 @@ from nimble_worker.core.question_sets import load_questions
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.devices import Device
-from nimble_worker.engine.lanes import limits_for
 from nimble_worker.engine.packing import pack_paged
-from nimble_worker.engine.schedule import schedule
+from nimble_worker.engine.schedule import limits_for, schedule
 from nimble_worker.graph.builder import Target
 from nimble_worker.paddler import incoming, outgoing
 from nimble_worker.paddler.dialect import dialect_of

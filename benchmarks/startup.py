@@ -19,7 +19,7 @@ from nimble_worker.core.question_sets import load_questions
 from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.cpu import cpu_model
 from nimble_worker.engine.devices import choose_device
-from nimble_worker.engine.lanes import Engine, Graph, largest_job_bytes
+from nimble_worker.engine.lanes import Engine
 from nimble_worker.store.resolve import open_model
 
 COMMAND = [sys.executable, "-m", "nimble_worker"]
@@ -80,13 +80,13 @@ def bounds():
 
 def largest_job(model, precision):
     device = choose_device("cpu")
-    graph = Graph.of(open_model(model_settings(model=model, precision=precision), "cpu", ignore_progress))
-    with closing(Engine(graph, device)) as engine:
+    spec = open_model(model_settings(model=model, precision=precision), "cpu", ignore_progress).spec
+    with closing(Engine(spec, device)) as engine:
         engine.warm_up()
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of the load
         loaded = psutil.Process().memory_info().rss
-        engine.try_largest()
-        return largest_job_bytes(graph, device), peak_bytes() - loaded
+        engine.run_largest()
+        return spec.working_bytes(device), peak_bytes() - loaded
 
 
 if __name__ == "__main__":

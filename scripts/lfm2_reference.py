@@ -25,12 +25,12 @@ class ChatReference:
     def __init__(self, model, adapter=None, device="cpu"):
         settings = model_settings(model=model, adapter=adapter)
         recipe, self.layout = recipe_for(settings), open_layout(settings)
-        folder = weight_files(recipe.weights)[0].parent
+        folder = weight_files(recipe.files.weights)[0].parent
         loader = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
         self.model, loading = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         if any(loading.values()):
             raise ValueError(f"transformers does not read {folder} as it is stored: {loading}")
-        for source in recipe.adapters:
+        for source in recipe.files.adapters:
             require(source, "adapter_model.safetensors")
             trained = require(source, "adapter_config.json").parent
             self.model = peft.PeftModel.from_pretrained(self.model, trained).merge_and_unload()

@@ -39,10 +39,10 @@ class Reference:
         recipe = recipe_for(settings)
         self.layout = open_layout(settings)
         self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(recipe.tokenizer_file()))
-        weight_files(recipe.weights)
-        self.model = load_model(require(recipe.weights, "config.json").parent, device)
+        weight_files(recipe.files.weights)
+        self.model = load_model(require(recipe.files.weights, "config.json").parent, device)
         self.is_t5 = self.model.config.is_encoder_decoder
-        for source in recipe.adapters:
+        for source in recipe.files.adapters:
             require(source, "adapter_model.safetensors")
             folder = require(source, "adapter_config.json").parent
             self.model = peft.PeftModel.from_pretrained(self.model, folder).merge_and_unload()

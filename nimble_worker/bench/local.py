@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from nimble_worker.bench.loads import Prepare
-from nimble_worker.bench.workload import RANDOM_OPENING, TextWorkload, TokenWorkload
+from nimble_worker.bench.workload import RANDOM_PREFIX, TextWorkload, TokenWorkload
 from nimble_worker.checkpoints.files import OnProgress
 from nimble_worker.checkpoints.tensors import RandomCheckpoint
 from nimble_worker.core.errors import SettingsError
@@ -18,13 +18,10 @@ from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.floor import Floor
-from nimble_worker.engine.lanes import Engine, Graph, check_tunings
-from nimble_worker.families.registry import layout_of
-from nimble_worker.prompts.labels import MAX_PROMPT_TOKENS
-from nimble_worker.prompts.nimble import nimble_contract
+from nimble_worker.engine.lanes import Engine, check_tunings
+from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.prompts.plan import Plan, check_length
-from nimble_worker.store.build import graphs_for, write_graphs
-from nimble_worker.store.built import GRAPH_FILE, VisionGraph
+from nimble_worker.store.build import write_graphs
 from nimble_worker.store.cache import cache_root
 from nimble_worker.store.recipe import recipe_for
 from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
@@ -38,7 +35,7 @@ _RANDOM_CODES = range(255)
 class Built:
     name: str
     precision: str
-    graph: Graph
+    spec: RunnerSpec
     plan: Callable[[int], Plan]
 
 
@@ -53,8 +50,7 @@ class LocalSubject:
     def built(self, on_progress: OnProgress, *, random_weights: bool) -> Iterator[Built]:
         with ExitStack() as scratch:
             built = self._random(scratch, on_progress) if random_weights else self._real(on_progress)
-            longest = max(len(tree.prefix) + max(map(len, tree.branches)) for tree in built.plan(0).trees)
-            check_length(longest, built.graph.max_tokens, None, ("--shape",))
+            check_length(built.plan(0).longest_row, built.spec.max_tokens, None, ("--shape",))
             yield built
 
     @contextmanager
@@ -67,7 +63,7 @@ class LocalSubject:
                 yield lambda n: partial(_answer, classifier, workload.job(n)), time.perf_counter() - started
             return
         engine = Engine(
-            built.graph, self.device, threads=self.threads, lanes=settings.lanes, tunings=settings.tunings
+            built.spec, self.device, threads=self.threads, lanes=settings.lanes, tunings=settings.tunings
         )
         with closing(engine):
             engine.warm_up()
@@ -75,9 +71,9 @@ class LocalSubject:
 
     def floor(self, built: Built) -> Prepare | None:
         """None for a graph that we did not build, whose products are not marked."""
-        if built.graph.kind == "rows":
+        if built.spec.is_foreign:
             return None
-        floor = Floor(built.graph.path, self.device, self.threads)
+        floor = Floor(built.spec, self.device, self.threads)
         return lambda n: floor.prepare(built.plan(n))
 
     def _real(self, on_progress: OnProgress) -> Built:
@@ -87,9 +83,9 @@ class LocalSubject:
         def plan(number: int) -> Plan:
             if isinstance(workload, TextWorkload):
                 return layout.plan(workload.job(number))
-            return workload.plan(number, *layout.openings[:1])
+            return workload.plan(number, *layout.cached_prefixes[:1])
 
-        return Built(model.name, model.precision, Graph.of(model), plan)
+        return Built(model.name, model.precision, model.spec, plan)
 
     def _random(self, scratch: ExitStack, on_progress: OnProgress) -> Built:
         if finished_folder(self._settings) or not isinstance(self._workload, TokenWorkload):
@@ -99,25 +95,11 @@ class LocalSubject:
         # Not the system's temporary folder, which is often too small for a large model.
         (root := cache_root(self._settings.cache_dir)).mkdir(parents=True, exist_ok=True)
         folder = Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="random-", dir=root)))
-        if layout_of(recipe.architecture) == "labels":
-            graph = Graph(folder / GRAPH_FILE, "encoder-decoder", MAX_PROMPT_TOKENS)
-        elif contract := recipe.contract:
-            graph = Graph(
-                folder / GRAPH_FILE,
-                "decoder",
-                contract.context_length,
-                [RANDOM_OPENING],
-                contract.prefill_length,
-                VisionGraph.of(folder, contract),
-            )
-        else:
-            graph = Graph(
-                folder / GRAPH_FILE, "decoder", nimble_contract().max_prompt_tokens, [RANDOM_OPENING]
-            )
-        graphs = graphs_for(recipe.architecture, RandomCheckpoint(), target, _RANDOM_CODES, graph.max_tokens)
+        spec = recipe.family.runner_spec(folder, recipe.description, [RANDOM_PREFIX])
+        graphs = recipe.family.graphs(RandomCheckpoint(), target, _RANDOM_CODES, spec.max_tokens)
         write_graphs(graphs, folder, recipe.name, on_progress)
-        plan = partial(self._workload.plan, opening=graph.openings[0] if graph.openings else ())
-        return Built(f"{recipe.name} (random weights)", target.precision, graph, plan)
+        plan = partial(self._workload.plan, cached_prefix=RANDOM_PREFIX)
+        return Built(f"{recipe.name} (random weights)", target.precision, spec, plan)
 
 
 def _answer(classifier: Classifier, job: Job) -> str:

@@ -10,7 +10,7 @@ from nimble_worker.prompts.plan import Plan, Tokens, Tree
 
 TRIAGE_SHAPE = "592+5x24"
 # As long as Nimble's own system prompt.
-RANDOM_OPENING = (11,) * 80
+RANDOM_PREFIX = (11,) * 80
 
 _WORDS = """
     we I our my the a this order invoice account report payment export team plan card page button
@@ -38,7 +38,7 @@ class TextWorkload:
 
 @dataclass(frozen=True)
 class TokenWorkload:
-    """Token ids in and logits out, with no tokenizer. `prefix` includes the opening."""
+    """Token ids in and logits out, with no tokenizer. `prefix` includes the cached prefix."""
 
     prefix: int
     branches: int
@@ -54,10 +54,10 @@ class TokenWorkload:
     def __str__(self) -> str:
         return f"{self.prefix} + {self.branches} x {self.branch_tokens} tokens"
 
-    def plan(self, number: int, opening: Tokens = ()) -> Plan:
+    def plan(self, number: int, cached_prefix: Tokens = ()) -> Plan:
         draw = random.Random(number).choices
-        if len(opening) >= self.prefix:
-            opening = ()
-        prefix = (*opening, *draw(_TOKEN_IDS, k=self.prefix - len(opening)))
+        if len(cached_prefix) >= self.prefix:
+            cached_prefix = ()
+        prefix = (*cached_prefix, *draw(_TOKEN_IDS, k=self.prefix - len(cached_prefix)))
         branches = tuple(tuple(draw(_TOKEN_IDS, k=self.branch_tokens)) for _ in range(self.branches))
-        return Plan((Tree(prefix, branches, len(opening)),))
+        return Plan((Tree(prefix, branches, len(cached_prefix)),))

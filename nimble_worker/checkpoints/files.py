@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from nimble_worker.core.errors import CorruptModelError, ModelAccessError
+from nimble_worker.core.errors import CorruptModelError, ModelAccessError, ModelError
 from nimble_worker.core.scorer import Progress
 
 OnProgress = Callable[[Progress], None]
@@ -77,8 +77,16 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_validated(shape: type[Record], path: Path) -> Record:
+    return validated(shape, read_json_object(path), str(path))
+
+
+def validated(
+    shape: type[Record], document: object, at: str, failure: type[ModelError] = CorruptModelError
+) -> Record:
+    """`at` names the document in an error."""
     try:
-        return shape.model_validate(read_json_object(path))
+        return shape.model_validate(document)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise CorruptModelError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        parts = [at, ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")]
+        raise failure(": ".join(filter(None, parts))) from None

@@ -50,16 +50,14 @@ def check_libraries() -> Finding:
 
 def check_answers(settings: "ModelSettings", device: "Device") -> Finding:
     """A worker's known-answer test. A model that is not finished gives its graph without its weights."""
-    from nimble_worker.doctor.outline import outline_of
     from nimble_worker.worker.known_answers import TOLERANCE, check_graphs
+    from nimble_worker.worker.preparation import graphs_of
 
     if device.kind != "cuda":
         return skipped("answers", "the known-answer test is for a GPU")
-    outline = outline_of(settings, device)
+    graphs, is_foreign = graphs_of(settings, device)
     try:
-        error = check_graphs(
-            outline.graph, outline.tower, device, settings.tunings, foreign=outline.is_foreign
-        )
+        error = check_graphs(graphs, device, settings.tunings, foreign=is_foreign)
     except DeviceError as failure:
         problem, _, repair = str(failure).rpartition(": ")
         return fault("answers", problem, repair)

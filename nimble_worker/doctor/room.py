@@ -68,7 +68,7 @@ def _space_needed(settings: ModelSettings, device: Device) -> Iterator[tuple[Pat
     if os.path.isfile(folder / MANIFEST_FILE):  # noqa: PTH113 (Path's own raises if it may not look)
         return
     yield folder.parent, built_size(settings, device)
-    if isinstance(source := recipe.weights, HubSource):
+    if isinstance(source := recipe.files.weights, HubSource):
         hub = Path(source.cache_dir or constants.HF_HUB_CACHE)
         blobs = hub / repo_folder_name(repo_id=source.pin.repository, repo_type="model") / "blobs"
         # A checkpoint has 16 bits a weight, or more.

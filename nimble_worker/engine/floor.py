@@ -1,7 +1,6 @@
 """The floor: a graph's weight matrices multiplied by a job's tokens, and nothing else."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,24 @@ import onnx
 from onnx import TensorProto, helper
 
 from nimble_worker.engine.devices import Device
+from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.session import Interrupt, Tensor
-from nimble_worker.engine.tries import Trie, runs_of
-from nimble_worker.prompts.plan import Plan, Tree
+from nimble_worker.graph.inspection import read_graph
+from nimble_worker.prompts.plan import Plan
 
 
 class Floor:
-    """Every layer counts for every token, the stored opening's included; the prefix counts once."""
+    """Every layer counts for every token, the cached prefix's included; the prefix counts once."""
 
-    def __init__(self, graph_path: Path, device: Device, threads: int) -> None:
-        model = onnx.load(graph_path, load_external_data=False)
-        self._packs = any(value.name == "encoder_slots" for value in model.graph.input)
+    def __init__(self, spec: RunnerSpec, device: Device, threads: int) -> None:
+        self._spec, model = spec, read_graph(spec.path)
         self._inputs = _keep_products(model)
-        self._session = Runtime(graph_path, device, threads, graph=model).session()
+        self._session = Runtime(spec.path, device, threads, graph=model).session()
 
     def prepare(self, plan: Plan) -> Callable[[], None]:
         """What to time. Its inputs are on the device already."""
-        runs = [[tree] for tree in plan.trees]
-        if self._packs:
-            together = runs_of([t.prefix for t in plan.trees], [Trie.of(t.branches) for t in plan.trees])
-            runs = [[plan.trees[index] for index in run] for run in together]
-        activations = [self._activations(trees) for trees in runs]
+        activations = [self._activations(rows) for rows in self._spec.product_rows(plan)]
 
         def multiply() -> None:
             for held in activations:
@@ -38,12 +33,7 @@ class Floor:
 
         return multiply
 
-    def _activations(self, trees: Sequence[Tree]) -> dict[str, Tensor]:
-        rows = {
-            "all": Plan(tuple(trees)).token_count,
-            "prefix": sum(len(tree.prefix) for tree in trees),
-            "branches": sum(Trie.of(tree.branches).nodes for tree in trees),
-        }
+    def _activations(self, rows: Mapping[str, int]) -> dict[str, Tensor]:
         normal = np.random.default_rng(0).standard_normal
 
         def noise(shape: tuple[int, int], dtype: Any) -> Tensor:

@@ -4,12 +4,12 @@ import mmap
 from math import prod
 from pathlib import Path
 
-import onnx
 import psutil
 
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 from nimble_worker.engine.devices import Device
 from nimble_worker.graph.builder import STATE_PREFIX
+from nimble_worker.graph.inspection import read_graph
 
 # For each version of the interface: the limit, the usage, and the part of it that can be reclaimed.
 _CGROUP_FILES = (
@@ -55,7 +55,7 @@ def run_bytes(graph_path: Path, *, rows: int, queries: int, keys: int, branches:
     `rows` go through the products. One attention has at most `queries` and `keys`. Each of `branches`
     copies the recurrent state.
     """
-    graph = onnx.load(graph_path, load_external_data=False).graph
+    graph = read_graph(graph_path).graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     makers = {output: node for node in graph.node for output in node.output}
     widest = widened = 0

@@ -31,12 +31,12 @@ def pack_masked(run: Run, limits: Limits) -> Arrays:
     }
 
 
-def pack_paged(run: Run, limits: Limits, opening_blocks: Sequence[int], first_free: int) -> Arrays:
-    """For CUDA. The prefix lies in its opening's blocks and then in those from `first_free` on."""
+def pack_paged(run: Run, limits: Limits, cached_blocks: Sequence[int], first_free: int) -> Arrays:
+    """For CUDA. The prefix lies in its cached blocks and then in those from `first_free` on."""
     arrays, lengths = _pack(run, limits)
     fork = run.past + len(run.prefix)
-    free = first_free + blocks_for(fork, limits) - len(opening_blocks)
-    shared = [*opening_blocks, *range(first_free, free)]
+    free = first_free + blocks_for(fork, limits) - len(cached_blocks)
+    shared = [*cached_blocks, *range(first_free, free)]
     tables = [shared]
     for length in lengths:
         own = blocks_for(fork + length, limits) - len(shared)

@@ -1,14 +1,27 @@
 """Runs a tree on a graph of Ollaya's contract, which takes whole rows and shares nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from nimble_worker.engine.devices import Device
+from nimble_worker.engine.runner import Runner, RunnerSpec
+from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.session import Interrupt, Session
 from nimble_worker.prompts.plan import Rows, Tree
 
 _ROW_MULTIPLE = 64
 _TOKENS_PER_RUN = 2048
+
+
+@dataclass(frozen=True)
+class RowsSpec(RunnerSpec):
+    is_foreign = True
+
+    def load(self, device: Device, threads: int, tunings: frozenset[str]) -> Callable[[], Runner]:
+        runtime = Runtime(self.path, device, threads, foreign=True)
+        return lambda: RowsRunner(runtime.session(), self.max_tokens)
 
 
 class RowsRunner:
@@ -18,14 +31,14 @@ class RowsRunner:
     def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Rows]:
         return [self._run_tree(tree, interrupt) for tree in trees]
 
-    def try_largest(self, interrupt: Interrupt) -> None:
+    def run_largest(self, interrupt: Interrupt) -> None:
         self._run_tree(Tree((0,) * (self._max_tokens - 1), ((0,),)), interrupt)
 
     def _run_tree(self, tree: Tree, interrupt: Interrupt) -> Rows:
         rows = [tree.prefix + branch for branch in tree.branches]
         longest = max(map(len, rows))
         width = longest + -longest % _ROW_MULTIPLE
-        per_run, reading = max(1, _TOKENS_PER_RUN // width), []
+        per_run, logits = max(1, _TOKENS_PER_RUN // width), []
         for start in range(0, len(rows), per_run):
             group = rows[start : start + per_run]
             feed = {
@@ -33,5 +46,5 @@ class RowsRunner:
                 "input_ids": np.array([row + (0,) * (width - len(row)) for row in group], np.int64),
                 "last_pos": np.array([len(row) - 1 for row in group], np.int64),
             }
-            reading += self._session.run(feed, interrupt, output="cand_logits")[0].tolist()
-        return reading
+            logits += self._session.run(feed, interrupt, output="cand_logits")[0].tolist()
+        return logits

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from nimble_worker.engine.devices import Device
 from nimble_worker.prompts.plan import Tokens, Tree
 
 # A graph takes no empty part, so a run that only advances the prefix gets a branch nobody reads.
@@ -45,8 +46,8 @@ def advance(tokens: Tokens, past: int, limits: Limits) -> Iterator[Run]:
 
 
 def schedule(tree: Tree, limits: Limits) -> list[Run]:
-    """An ordinary job is one run, starting where the stored opening ends."""
-    past, fork = limits.whole_blocks(tree.opening), limits.whole_blocks(len(tree.prefix))
+    """An ordinary job is one run, starting where the cached prefix ends."""
+    past, fork = limits.whole_blocks(tree.cached_tokens), limits.whole_blocks(len(tree.prefix))
     if fork == past:
         # No whole block is left to share. A lone branch can go on in its prefix's last one.
         return [Run(past, tree.prefix[past:], (branch,)) for branch in tree.branches]
@@ -89,3 +90,16 @@ def _pieces(branches: Sequence[Tokens], fork: int, limits: Limits) -> Iterator[t
             piece = ()
         piece += (branch,)
     yield piece
+
+
+def limits_for(device: Device, tunings: frozenset[str]) -> Limits:
+    if device.kind == "cpu":
+        # No part is then one token long: attention splits such a query's sum by the thread count.
+        return Limits(block=2, prefix_tokens=2048)
+    return Limits(
+        # PagedAttention takes its flash kernel only with large blocks; how large depends on the heads.
+        block=256 if "blocks-256" in tunings else 64 if "blocks-64" in tunings else 16,
+        prefix_tokens=8192,
+        # GatedDeltaNet's fast kernel needs a mean of 32 tokens; recordings need few distinct shapes.
+        branch_multiple=32 if tunings & {"long-branches", "cuda-graphs"} else 1,
+    )

@@ -1,18 +1,28 @@
 """The Llama family, and the parts of it that other decoders share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from onnx import GraphProto
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
 from nimble_worker.checkpoints.tensors import Checkpoint, Floats, Matrix
-from nimble_worker.graph.attention import Attention
+from nimble_worker.families.decoder import DecoderFamily
+from nimble_worker.families.miniature import VOCABULARY, WIDTH
+from nimble_worker.graph.attention import Attention, HeadNorm
+from nimble_worker.graph.builder import CACHE_PREFIX
 from nimble_worker.graph.decoder import Decoder, Layer, Mixer
+from nimble_worker.graph.inspection import attribute, find_node, input_shape
+
+# Images' positions have three axes. For text they are all alike, so these change nothing.
+_UNUSED_ROPE_KEYS = ("type", "mrope_section", "mrope_interleaved")
 
 
 class Rope(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10_000.0
     partial_rotary_factor: PositiveFloat = 1.0
@@ -48,9 +58,16 @@ class TensorNames:
 
 
 _NAMES = TensorNames()
+_QUERY_GAIN_INPUT = 12  # of PagedAttention
 
 
-class LlamaConfig(BaseModel):
+class Llama(DecoderFamily):
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
+    model_classes: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
+    _layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)
+    # Of the rope's settings, where the family's differ from Llama's.
+    _defaults: ClassVar[Mapping[str, float]] = {}
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -60,19 +77,37 @@ class LlamaConfig(BaseModel):
     head_dim: PositiveInt | None = None
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
-    max_position_embeddings: PositiveInt = 2048
     tie_word_embeddings: bool = False
     rope_parameters: Rope
+    layer_types: Sequence[str] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Before transformers 5, these stood at the top level and under `rope_scaling`."""
+    def _flatten(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A config may nest its text model. Before transformers 5, rope's settings stood at the top level."""
+        values = {**cls._defaults, **values, **values.get("text_config", {})} | {
+            key: values.get(key) for key in ("model_type", "architectures")
+        }
         rope: dict[str, Any] = {
             key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values
         }
-        rope |= values.get("rope_parameters") or values.get("rope_scaling") or {}
-        return {**values, "rope_parameters": {"rope_type": rope.get("type", "default"), **rope}}
+        rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
+        used = {key: value for key, value in rope.items() if key not in _UNUSED_ROPE_KEYS}
+        return {**values, "rope_parameters": {"rope_type": rope.get("type", "default"), **used}}
+
+    @model_validator(mode="after")
+    def _every_layer_has_a_type(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must name each of num_hidden_layers")
+        if unknown := set(self.layer_types or ()) - set(self._layer_kinds):
+            raise ValueError(f"layer_types: {min(unknown)!a} is not {' or '.join(self._layer_kinds)}")
+        return self
+
+    @model_validator(mode="after")
+    def _rotates_as_the_family_does(self) -> Self:
+        if self.rope_parameters.partial_rotary_factor != 1 and "partial_rotary_factor" not in self._defaults:
+            raise ValueError(f"partial_rotary_factor must be 1: {self.model_type} rotates whole heads")
+        return self
 
     @property
     def head_size(self) -> int:
@@ -88,6 +123,26 @@ class LlamaConfig(BaseModel):
 
     def read(self, checkpoint: Checkpoint) -> Decoder:
         return self._stack(checkpoint, 0.0, lambda at, _: self._attention(checkpoint, f"{at}.self_attn"))
+
+    @classmethod
+    def miniature(cls, graphs: Sequence[GraphProto]) -> dict[str, Any] | None:
+        graph = graphs[0]
+        cache, attention = input_shape(graph, CACHE_PREFIX, ".keys"), find_node(graph, "PagedAttention")
+        group = attribute(attention, "num_heads") // attribute(attention, "kv_num_heads") if attention else 2
+        return {
+            "vocab_size": VOCABULARY,
+            "hidden_size": WIDTH,
+            "intermediate_size": WIDTH,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2 * group,
+            "num_key_value_heads": 2,
+            "head_dim": cache[-1] if cache else rotated_channels(graph),
+            "tie_word_embeddings": False,
+        }
+
+    def _head_norm(self, checkpoint: Checkpoint, at: str, name: str, gain_offset: float = 0.0) -> HeadNorm:
+        query, key = (checkpoint.array(f"{at}.{part}_{name}.weight", self.head_size) for part in "qk")
+        return HeadNorm(query + np.float32(gain_offset), key + np.float32(gain_offset), self.rms_norm_eps)
 
     def _attention(
         self, checkpoint: Checkpoint, at: str, query_parts: int = 1, names: TensorNames = _NAMES
@@ -144,3 +199,13 @@ def projection(checkpoint: Checkpoint, name: str, height: int, width: int) -> Ma
         if f"{name}.bias" in checkpoint
         else matrix
     )
+
+
+def has_head_norm(graph: GraphProto) -> bool:
+    attention = find_node(graph, "PagedAttention")
+    return bool(attention and attention.input[_QUERY_GAIN_INPUT])
+
+
+def rotated_channels(graph: GraphProto) -> int:
+    """The table of cosines comes first, with a column for each pair of them."""
+    return 2 * graph.initializer[0].dims[1]

@@ -1,46 +1,59 @@
-"""A model small enough to check a device with, which has the operators of the one that will serve.
+"""The weights and the job of a model that is small enough to check a device with.
 
-It is read off that model's graph, since a built folder has no config. The sizes of heads and the
-convolution's taps are the model's own, as they decide which kernel an operator takes.
+Each family gives the config. The sizes of heads and a convolution's taps are those of the model that will
+serve, as they decide which kernel an operator takes.
 """
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import GraphProto, TensorProto
 
 from nimble_worker.checkpoints.tensors import Floats, Matrix
-from nimble_worker.families.registry import Architecture, architecture_from
-from nimble_worker.graph.builder import CACHE_PREFIX, STATE_PREFIX, Precision, Target
+from nimble_worker.graph.builder import Precision, Target
+from nimble_worker.graph.inspection import attribute, find_node
 from nimble_worker.graph.weights_file import INT8_BLOCK
+from nimble_worker.prompts.plan import Plan, Tile, Tokens, Tree
 
-VOCABULARY = 64
-PATCH, PATCHES_ACROSS_TOKEN = 8, 2
+VOCABULARY, WIDTH = 64, 128
 
-_WIDTH = 128
-_QUERY_GAIN_INPUT = 12  # of PagedAttention
+# Prefixes and their branches. Attention and the delta rule each take another kernel for long ones than
+# for short ones. The first forks at its very end, where a branch of one token reads the convolution's state.
+# A shape comes twice so that a CUDA graph is replayed.
+_SHAPES = ((64, (1, 4, 9)), (261, (33, 40)), (261, (33, 40)))
+_TILE_ROWS, _TILE_COLUMNS = 6, 8
 
 
-@dataclass(frozen=True)
-class Miniature:
-    architecture: Architecture
-    target: Target
+def random_plan(cached_tokens: int, pixels_a_token: int = 0) -> Plan:
+    """With `pixels_a_token`, the side of an image token's square, each prefix ends in a tile."""
+    random = np.random.RandomState(0)
 
-    @classmethod
-    def of(cls, graph: GraphProto, tower: GraphProto | None = None) -> "Miniature":
-        """`graph` and `tower` are of our own making, for CUDA."""
-        is_t5 = any(value.name == "picks" for value in graph.input)
-        config = _t5(graph) if is_t5 else _decoder(graph)
-        tunings = ["fused-projections"] if tower and _node(tower, "Split") else []
-        if (delta_rule := _node(graph, "GatedDeltaNet")) and not _attribute(delta_rule, "qk_l2_norm"):
-            tunings.append("exact-norm")
-        if tower:
-            config |= _tower(tower)
-        return cls(architecture_from(config), Target("cuda", _precision(graph), tuple(tunings)))
+    def tokens(count: int) -> Tokens:
+        return tuple(random.randint(VOCABULARY, size=count).tolist())
+
+    def tiles(end: int) -> tuple[Tile, ...]:
+        shape = (_TILE_ROWS * pixels_a_token, _TILE_COLUMNS * pixels_a_token, 3)
+        return (Tile(random.randint(256, size=shape, dtype=np.uint8), end - _TILE_ROWS * _TILE_COLUMNS),)
+
+    cached, trees = tokens(cached_tokens), []
+    for prefix_tokens, lengths in _SHAPES:
+        prefix, branches = cached + tokens(prefix_tokens), tuple(map(tokens, lengths))
+        trees.append(Tree(prefix, branches, cached_tokens, tiles(len(prefix)) if pixels_a_token else ()))
+    return Plan(tuple(trees))
+
+
+def target_of(graphs: Sequence[GraphProto]) -> Target:
+    """What these CUDA graphs were built for, as far as it chooses their operators."""
+    graph, *towers = graphs
+    tunings = ["fused-projections" for tower in towers if find_node(tower, "Split")]
+    if (delta_rule := find_node(graph, "GatedDeltaNet")) and not attribute(delta_rule, "qk_l2_norm"):
+        tunings.append("exact-norm")
+    precision: Precision = (
+        "fp16" if any(t.data_type == TensorProto.FLOAT16 for t in graph.initializer) else "fp32"
+    )
+    return Target("cuda", "int8" if find_node(graph, "MatMulNBits") else precision, tuple(tunings))
 
 
 class MiniatureCheckpoint:
@@ -82,108 +95,3 @@ def _loudness(name: str, width: int) -> float:
     is_attention = name.endswith(("q_proj.weight", "self_attn.out_proj.weight"))
     gain = 0.25 if name.endswith(".q.weight") else 2.0 if is_attention else 1.0
     return float(gain / np.sqrt(width))
-
-
-def _decoder(graph: GraphProto) -> dict[str, Any]:
-    cache = _input_shape(graph, CACHE_PREFIX, ".keys")
-    memory, window = (_input_shape(graph, STATE_PREFIX, part) for part in (".memory", ".window"))
-    attention = _node(graph, "PagedAttention")
-    group = _attribute(attention, "num_heads") // _attribute(attention, "kv_num_heads") if attention else 2
-    # The table of cosines comes first, with a column for each pair of rotated channels.
-    rotated = 2 * graph.initializer[0].dims[1]
-    head_size = cache[-1] if cache else rotated
-    config: dict[str, Any] = {
-        "model_type": "llama",
-        "vocab_size": VOCABULARY,
-        "hidden_size": _WIDTH,
-        "intermediate_size": _WIDTH,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2 * group,
-        "num_key_value_heads": 2,
-        "head_dim": head_size,
-        # With a half to spare, as the product is rounded down.
-        "partial_rotary_factor": (rotated + 0.5) / head_size,
-        "tie_word_embeddings": False,
-    }
-    has_head_norm = bool(attention and attention.input[_QUERY_GAIN_INPUT])
-    if memory or (has_head_norm and _node(graph, "Sigmoid")):
-        value_size, key_size = memory[-2:] or (_WIDTH, _WIDTH)
-        return config | {
-            "model_type": "qwen3_5",
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": key_size,
-            "linear_value_head_dim": value_size,
-            "linear_conv_kernel_dim": window[-1] + 1 if window else 4,
-        }
-    if window or has_head_norm:
-        return config | {
-            "model_type": "lfm2",
-            "layer_types": ["conv", "full_attention"],
-            "conv_L_cache": window[-1] + 1 if window else 3,
-            "block_auto_adjust_ff_dim": False,
-        }
-    return config
-
-
-def _tower(tower: GraphProto) -> dict[str, Any]:
-    attention = next(node for node in tower.node if node.op_type == "MultiHeadAttention")
-    # Its bias holds those of the queries, keys and values.
-    width = _weights(tower)[attention.input[3]].dims[0] // 3
-    return {
-        "model_type": "lfm2_vl",
-        "downsample_factor": PATCHES_ACROSS_TOKEN,
-        "projector_hidden_size": _WIDTH,
-        "projector_hidden_act": "gelu" if _node(tower, "Gelu") else "gelu_pytorch_tanh",
-        "vision_config": {
-            "hidden_size": 2 * width // _attribute(attention, "num_heads"),
-            "intermediate_size": _WIDTH,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-            "patch_size": PATCH,
-            "num_patches": 16,
-            "hidden_act": "gelu" if _node(tower, "BiasGelu") else "gelu_pytorch_tanh",
-        },
-    }
-
-
-def _t5(graph: GraphProto) -> dict[str, Any]:
-    attention = next(node for node in graph.node if node.op_type == "MultiHeadAttention")
-    queries = next(node for node in graph.node if attention.input[0] in node.output)
-    width = np.frombuffer(_weights(graph)[queries.input[1]].raw_data, np.int64)[-1]
-    return {
-        "model_type": "t5",
-        "vocab_size": VOCABULARY,
-        "d_model": _WIDTH,
-        "d_ff": _WIDTH,
-        "d_kv": int(width) // _attribute(attention, "num_heads"),
-        "num_heads": 2,
-        "num_layers": 1,
-        "feed_forward_proj": "relu" if _node(graph, "Relu") else "gated-gelu",
-        "scale_decoder_outputs": True,
-    }
-
-
-def _precision(graph: GraphProto) -> Precision:
-    if _node(graph, "MatMulNBits"):
-        return "int8"
-    return "fp16" if any(t.data_type == TensorProto.FLOAT16 for t in graph.initializer) else "fp32"
-
-
-def _node(graph: GraphProto, kind: str) -> NodeProto | None:
-    return next((node for node in graph.node if node.op_type == kind), None)
-
-
-def _attribute(node: NodeProto, name: str) -> int:
-    return int(next(attribute.i for attribute in node.attribute if attribute.name == name))
-
-
-def _weights(graph: GraphProto) -> Mapping[str, TensorProto]:
-    return {tensor.name: tensor for tensor in graph.initializer}
-
-
-def _input_shape(graph: GraphProto, prefix: str, suffix: str) -> list[int]:
-    """That of the first input so named; empty if there is none."""
-    named = (value for value in graph.input if value.name.startswith(prefix) and value.name.endswith(suffix))
-    return next(([size.dim_value for size in value.type.tensor_type.shape.dim] for value in named), [])

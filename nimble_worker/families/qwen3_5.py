@@ -1,41 +1,66 @@
 """Qwen3.5's text model: gated DeltaNet layers, with gated attention in every few."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-import numpy as np
-from pydantic import PositiveInt, model_validator
+from onnx import GraphProto
+from pydantic import PositiveInt
 
 from nimble_worker.checkpoints.tensors import Checkpoint
-from nimble_worker.families.llama import LlamaConfig, projection
-from nimble_worker.graph.attention import Attention, HeadNorm
+from nimble_worker.core.settings import GRAPH_TUNINGS
+from nimble_worker.families.llama import Llama, has_head_norm, projection, rotated_channels
+from nimble_worker.families.miniature import WIDTH
+from nimble_worker.graph.attention import Attention
+from nimble_worker.graph.builder import STATE_PREFIX, Device, Precision, Target
 from nimble_worker.graph.decoder import Decoder, Mixer
 from nimble_worker.graph.delta_net import DeltaNet
+from nimble_worker.graph.inspection import find_node, input_shape
 
 # Its norms store the gain less one; only the DeltaNet's own norm stores the gain itself.
 _GAIN_OFFSET = 1.0
 
 
-class Qwen35Config(LlamaConfig):
-    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+class Qwen35(Llama):
+    model_types = ("qwen3_5", "qwen3_5_text")
+    model_classes = ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM")
+    _layer_kinds = ("linear_attention", "full_attention")
+    _defaults: ClassVar[Mapping[str, float]] = {"partial_rotary_factor": 0.25}
+
     full_attention_interval: PositiveInt = 4
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] | None = None
     linear_num_key_heads: PositiveInt
     linear_num_value_heads: PositiveInt
     linear_key_head_dim: PositiveInt
     linear_value_head_dim: PositiveInt
     linear_conv_kernel_dim: PositiveInt = 4
 
-    @model_validator(mode="before")
-    @classmethod
-    def _text_model(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"partial_rotary_factor": 0.25, **values, **values.get("text_config", {})}
+    def target(
+        self, device: Device, precision: Precision | Literal["auto"], tunings: Sequence[str]
+    ) -> Target:
+        if device == "cuda":
+            # GatedDeltaNet's own normalising has another epsilon than the model's. The CPU never uses it.
+            tunings = [name for name in GRAPH_TUNINGS if name in (*tunings, "exact-norm")]
+        return super().target(device, precision, tunings)
 
-    @model_validator(mode="after")
-    def _every_layer_has_a_type(self) -> "Qwen35Config":
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must name each of num_hidden_layers")
-        return self
+    @classmethod
+    def miniature(cls, graphs: Sequence[GraphProto]) -> dict[str, Any] | None:
+        memory, window = (input_shape(graphs[0], STATE_PREFIX, part) for part in (".memory", ".window"))
+        if not (memory or (has_head_norm(graphs[0]) and find_node(graphs[0], "Sigmoid"))):
+            return None
+        value_size, key_size = memory[-2:] or (WIDTH, WIDTH)
+        plain = super().miniature(graphs) or {}
+        return plain | {
+            # With a half to spare, as the product is rounded down.
+            "partial_rotary_factor": (rotated_channels(graphs[0]) + 0.5) / plain["head_dim"],
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": key_size,
+            "linear_value_head_dim": value_size,
+            "linear_conv_kernel_dim": window[-1] + 1 if window else 4,
+        }
 
     def read(self, checkpoint: Checkpoint) -> Decoder:
         def mixer(at: str, index: int) -> Mixer:
@@ -54,14 +79,11 @@ class Qwen35Config(LlamaConfig):
         plain, size = self._attention(checkpoint, at, query_parts=2), self.head_size
         # q_proj holds, head after head, the query's rows and then the gate's.
         parts = [range(start, start + size) for start in range(0, plain.query.height, size)]
-        gains = [
-            checkpoint.array(f"{at}.{part}_norm.weight", size) + np.float32(_GAIN_OFFSET) for part in "qk"
-        ]
         return replace(
             plain,
             query=plain.query.select(parts[0::2]),
             gate=plain.query.select(parts[1::2]),
-            head_norm=HeadNorm(gains[0], gains[1], self.rms_norm_eps),
+            head_norm=self._head_norm(checkpoint, at, "norm", _GAIN_OFFSET),
         )
 
     def _delta_net(self, checkpoint: Checkpoint, at: str) -> DeltaNet:

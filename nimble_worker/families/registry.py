@@ -1,73 +1,51 @@
-"""Which architecture a `config.json` describes, and the precision in which it should run."""
+"""The families, and which of them a `config.json`, a built folder or a graph belongs to."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pydantic import ValidationError
+from onnx import GraphProto
 
-from nimble_worker.core.errors import ModelError, SettingsError
-from nimble_worker.families.lfm2.config import Lfm2Config, Lfm2VlConfig
-from nimble_worker.families.llama import LlamaConfig
-from nimble_worker.families.qwen3_5 import Qwen35Config
-from nimble_worker.families.t5.graph import T5Config
-from nimble_worker.graph.builder import Device, Precision
-
-Architecture = LlamaConfig | T5Config
-LayoutName = Literal["nimble", "labels", "chat"]
+from nimble_worker.checkpoints.files import validated
+from nimble_worker.core.errors import ModelError
+from nimble_worker.families.family import Family
+from nimble_worker.families.lfm2.contract import refuse_core_ml_export as refuse_core_ml_export
+from nimble_worker.families.lfm2.family import Lfm2, Lfm2Vl
+from nimble_worker.families.llama import Llama
+from nimble_worker.families.qwen3_5 import Qwen35
+from nimble_worker.families.t5.family import T5
 
 # Part of every cache key: raise it whenever a change would build another graph or other weights.
 GRAPH_REVISION = 2
 
-_FAMILIES: dict[str, type[Architecture]] = {
-    "llama": LlamaConfig,
-    "lfm2": Lfm2Config,
-    "lfm2_vl": Lfm2VlConfig,
-    "lfm2-vl": Lfm2VlConfig,
-    "qwen3_5": Qwen35Config,
-    "qwen3_5_text": Qwen35Config,
-    "t5": T5Config,
-}
-# A property of the model, not of free memory, which would make the bits depend on the machine.
-_MOST_PARAMETERS_IN_FP32 = 2 * 10**9
+# The first whose miniature can stand in for a graph is taken, so those with more kinds of layer come first.
+_FAMILIES: tuple[type[Family], ...] = (T5, Qwen35, Lfm2Vl, Lfm2, Llama)
+_BY_TYPE = {name: family for family in _FAMILIES for name in family.model_types}
 
 
-def architecture_from(config: Mapping[str, Any]) -> Architecture:
-    family = _FAMILIES.get(str(config.get("model_type")))
-    if family is None:
-        raise ModelError(
-            f"config.json: the model_type {config.get('model_type')!r} is not one of {', '.join(_FAMILIES)}"
-        )
+def family_named(model_type: object, at: str) -> type[Family]:
+    if not isinstance(model_type, str) or model_type not in _BY_TYPE:
+        raise ModelError(f"{at}: the model_type {model_type!r} is not one of {', '.join(sorted(_BY_TYPE))}")
+    return _BY_TYPE[model_type]
+
+
+def family_from(config: Mapping[str, Any]) -> Family:
+    family = family_named(config.get("model_type"), "config.json")
     if config.get("quantization_config"):
         raise ModelError(
             "config.json: this checkpoint is quantized; name the original, with --precision int8"
         )
     try:
-        return family.model_validate(dict(config))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise ModelError(f"config.json: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        return validated(family, dict(config), "config.json", ModelError)
     except (TypeError, ValueError) as error:
         raise ModelError(f"config.json is malformed: {error}") from None
 
 
-def layout_of(architecture: Architecture) -> LayoutName:
-    if isinstance(architecture, Lfm2Config):
-        return "chat"
-    return "labels" if isinstance(architecture, T5Config) else "nimble"
+def first_release_type(layout: str, has_tower: bool) -> str:
+    """The first release's folders name no model_type. Each of its layouts had one runner."""
+    return {"labels": "t5", "chat": "lfm2_vl" if has_tower else "lfm2"}.get(layout, "llama")
 
 
-def precision_for(
-    architecture: Architecture, device: Device, asked: Precision | Literal["auto"]
-) -> Precision:
-    if device == "cpu":
-        small = architecture.rough_parameters <= _MOST_PARAMETERS_IN_FP32
-        return asked if asked != "auto" else "fp32" if small else "fp16"
-    if asked == "w8a8":
-        raise SettingsError("precision: w8a8 runs on a CPU only; on CUDA, int8 has the small weights")
-    if isinstance(architecture, T5Config):
-        return "fp32" if asked == "auto" else asked
-    if asked == "fp32":
-        raise SettingsError(
-            "precision: CUDA's attention over a shared prefix has no fp32; use fp16 or the CPU"
-        )
-    return "fp16" if asked == "auto" else asked
+def miniature_of(graphs: Sequence[GraphProto]) -> Family:
+    """Read off the graphs, since a built folder has no config."""
+    family, config = next((family, found) for family in _FAMILIES if (found := family.miniature(graphs)))
+    return family_from(config | {"model_type": family.model_types[0]})

@@ -95,9 +95,11 @@ class ChatLayout:
         self.version = f"chat-1:{_digest(parts)}"
         if pictures and pictures.libraries:
             self.version += f"+{_digest(pictures.libraries)}"
-        self._opening = tokenizer.encode_template(frame.opening)
-        self._closing = tokenizer.encode_template(frame.closing)
-        self.openings = (self._opening,)
+        # A space before the message joins its first word, and the closing is not the start of a text.
+        opening = frame.opening if pictures else frame.opening.rstrip(" ")
+        self._opening, self._space = tokenizer.encode_template(opening), frame.opening[len(opening) :]
+        self._closing = encode_after(tokenizer.encode_template, _REQUEST, frame.closing)
+        self.cached_prefixes = (self._opening,)
         codes = _single_token_codes(tokenizer)
         self.codes, self.code_ids = tuple(codes.values()), tuple(codes)
 
@@ -107,8 +109,8 @@ class ChatLayout:
         warnings = tuple(warning for _, picture, _ in draft.pictures for warning in picture.warnings)
         return Plan((Tree(draft.prefix, draft.branches, len(self._opening), tiles),), warnings)
 
-    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
-        return code_logits(job, readings)
+    def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
+        return code_logits(job, rows_by_tree)
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
         draft = self._draft(job, None)
@@ -136,7 +138,7 @@ class ChatLayout:
         state = as_text(job.state).strip()
         passage = f"{state}\n\n{_QUESTION}" if state else _QUESTION
         askings = [self._asking(question) for question in job.questions]
-        told = self._encoded("\n", passage)
+        told = self._encoded("\n", self._space + passage)
         branches = tuple(self._encoded(":", asking) + self._closing for asking in askings)
 
         longest = max(range(len(branches)), key=lambda index: len(branches[index]))
@@ -161,16 +163,20 @@ class ChatLayout:
 
     def _encoded(self, before: str, text: str) -> Tokens:
         """Users' text. A tag that the vocabulary holds without calling it special is cut after its `<`."""
-        uncut = encode_after(self._tokenizer, before, text)
+        uncut = encode_after(self._tokenizer.encode, before, text)
         if len(uncut) > self.max_prompt_tokens:  # it is about to be refused
             return uncut
-        whole = {tag for tag in set(_TAG.findall(text)) if len(encode_after(self._tokenizer, "\n", tag)) == 1}
+        whole = {
+            tag
+            for tag in set(_TAG.findall(text))
+            if len(encode_after(self._tokenizer.encode, "\n", tag)) == 1
+        }
         if not whole:
             return uncut
         cuts = [found.start() + 1 for found in _TAG.finditer(text) if found[0] in whole]
         tokens: list[int] = []
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            tokens += encode_after(self._tokenizer, "\n" if start else before, text[start:end])
+            tokens += encode_after(self._tokenizer.encode, "\n" if start else before, text[start:end])
         return tuple(tokens)
 
 
@@ -190,7 +196,7 @@ def _single_token_codes(tokenizer: Tokenizer) -> dict[int, str]:
     """A to Z, then pairs of them, keeping each that is one token of its own. They set the option limit."""
     codes: dict[int, str] = {}
     for code in (*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))):
-        tokens = encode_after(tokenizer, "\n", code)
+        tokens = encode_after(tokenizer.encode, "\n", code)
         if len(tokens) == 1 and tokens[0] != tokenizer.unknown_id:
             codes.setdefault(tokens[0], code)
     if list(codes.values())[:2] != ["A", "B"]:

@@ -19,7 +19,8 @@ _UNKNOWN_SHARE_TO_WARN = 0.1
 class LabelsLayout:
     version = "labels-1"
     max_prompt_tokens = MAX_PROMPT_TOKENS
-    openings: tuple[Tokens, ...] = ()
+    cached_prefixes: tuple[Tokens, ...] = ()
+    code_ids: Tokens = ()
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -42,8 +43,8 @@ class LabelsLayout:
             warnings += self._unknown_text(f"question {number}", wording, asked)
         return Plan(tuple(trees), tuple(warnings))
 
-    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
-        return [[_total(row) for row in rows] for rows in readings]
+    def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
+        return [[_total(row) for row in rows] for rows in rows_by_tree]
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
         passage = _passage(_prose(job.state))

@@ -68,13 +68,13 @@ class NimbleLayout:
         self.code_ids = self._single_token_codes()
         templates = (contract.templates.letter, contract.templates.short)
         self._encoded = {text: tokenizer.encode_template(text) for t in templates for text in (t.pre, t.post)}
-        self.openings = tuple(self._encoded[template.pre] for template in templates)
+        self.cached_prefixes = tuple(self._encoded[template.pre] for template in templates)
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
         return self._plan(job, self._body(job), max_prompt_tokens)
 
-    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
-        return code_logits(job, readings)
+    def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
+        return code_logits(job, rows_by_tree)
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
         template, body = self._template(job), self._body(job)
@@ -88,9 +88,9 @@ class NimbleLayout:
         refuse_images(job)
         template = self._template(job)
         opening, closing = self._encoded[template.pre], self._encoded[template.post]
-        prefix = opening + encode_after(self._tokenizer, "\n", body)
+        prefix = opening + encode_after(self._tokenizer.encode, "\n", body)
         branches = tuple(
-            encode_after(self._tokenizer, ":", f" {_escaped(question.id)}") + closing
+            encode_after(self._tokenizer.encode, ":", f" {_escaped(question.id)}") + closing
             for question in job.questions
         )
         # Every row holds the state and all the questions, so the longer of the two is named.
@@ -132,7 +132,7 @@ class NimbleLayout:
         """The codes up to the first that is not one token of its own; that sets the option limit."""
         ids: list[int] = []
         for code in self._contract.codes.strings:
-            tokens = encode_after(self._tokenizer, "\n", code)
+            tokens = encode_after(self._tokenizer.encode, "\n", code)
             if len(tokens) != 1 or tokens[0] in (*ids, self._tokenizer.unknown_id):
                 break
             ids += tokens

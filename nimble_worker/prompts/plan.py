@@ -33,12 +33,12 @@ class Tile:
 class Tree:
     """A prefix that is computed once, and the branches that continue it.
 
-    The first `opening` tokens of the prefix are the template's own, the same in every job.
+    The prefix's first `cached_tokens` are the template's own, the same in every job.
     """
 
     prefix: Tokens
     branches: tuple[Tokens, ...]
-    opening: int = 0
+    cached_tokens: int = 0
     tiles: tuple[Tile, ...] = ()
 
 
@@ -52,14 +52,18 @@ class Plan:
         return sum(len(tree.prefix) + sum(map(len, tree.branches)) for tree in self.trees)
 
     @property
+    def longest_row(self) -> int:
+        return max(len(tree.prefix) + max(map(len, tree.branches), default=0) for tree in self.trees)
+
+    @property
     def tokens_computed(self) -> int:
-        """An opening was computed when the model loaded."""
-        return self.token_count - sum(tree.opening for tree in self.trees)
+        """A cached prefix was computed when the model loaded."""
+        return self.token_count - sum(tree.cached_tokens for tree in self.trees)
 
     @property
     def tokens_saved(self) -> int:
         """How many more a whole row for each branch would take."""
-        return sum(len(tree.prefix) * (len(tree.branches) - 1) + tree.opening for tree in self.trees)
+        return sum(len(tree.prefix) * (len(tree.branches) - 1) + tree.cached_tokens for tree in self.trees)
 
 
 class Tokenizer(Protocol):
@@ -82,12 +86,16 @@ class Layout(Protocol):
     def max_prompt_tokens(self) -> int: ...
 
     @property
-    def openings(self) -> tuple[Tokens, ...]:
-        """Every opening that a tree may have."""
+    def cached_prefixes(self) -> tuple[Tokens, ...]:
+        """Every beginning that a tree's `cached_tokens` may stand for."""
+
+    @property
+    def code_ids(self) -> Tokens:
+        """The tokens whose logits a decoder's graph must give."""
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan: ...
 
-    def option_logits(self, job: Job, readings: Sequence[Rows]) -> list[list[float]]:
+    def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
         """A row per question, and in it a logit per option."""
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
@@ -98,7 +106,7 @@ def refuse_images(job: Job) -> None:
     if job.images:
         raise InvalidJobError(
             job.images[0].location,
-            "is an image, and this model reads text only; leave it out, or use an LFM2-VL model",
+            "is an image, and this model reads text only; leave it out, or use a vision model",
         )
 
 

@@ -3,28 +3,23 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from nimble_worker.checkpoints.files import OnProgress, read_json_object, read_validated, sha256_of
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
-from nimble_worker.families.lfm2.contract import Lfm2Contract, chat_layout
-from nimble_worker.families.lfm2.vision_tower import VISION_WEIGHTS_FILE
-from nimble_worker.families.registry import LayoutName
+from nimble_worker.engine.runner import RunnerSpec
+from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE, Description
+from nimble_worker.families.registry import family_named, first_release_type
 from nimble_worker.graph.builder import Device, Precision
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
-from nimble_worker.prompts.labels import LabelsLayout
-from nimble_worker.prompts.nimble import NimbleLayout
 from nimble_worker.prompts.plan import Layout
 from nimble_worker.prompts.tokenizer import FileTokenizer
 
 MANIFEST_FILE = "nimble-worker.json"
-GRAPH_FILE = "graph.onnx"
 TOKENIZER_FILE = "tokenizer.json"
 CONTRACT_FILE = "contract.json"
-VISION_GRAPH_FILE = "vision.onnx"
 FORMAT = 1
 
 
@@ -37,7 +32,8 @@ class Manifest(BaseModel):
     format: int = FORMAT
     name: str
     sources: list[str]
-    layout: LayoutName
+    model_type: str | None = None
+    layout: str
     device: Device
     precision: Precision
     tunings: list[str]
@@ -46,7 +42,7 @@ class Manifest(BaseModel):
     graph: StoredFile
     weights: StoredFile
     tokenizer: StoredFile
-    # The chat layout's, and those of a model that takes images.
+    # A layout's own, and those of a model that takes images.
     contract: StoredFile | None = None
     vision_graph: StoredFile | None = None
     vision_weights: StoredFile | None = None
@@ -65,35 +61,17 @@ class Manifest(BaseModel):
 
 
 @dataclass(frozen=True)
-class VisionGraph:
-    """`most_tokens` is what the largest tile becomes."""
-
-    path: Path
-    most_tokens: int
-
-    @classmethod
-    def of(cls, folder: Path, contract: Lfm2Contract) -> "VisionGraph | None":
-        if contract.sight is None:
-            return None
-        tiling = contract.sight.tiling
-        return cls(folder / VISION_GRAPH_FILE, tiling.max_num_patches // tiling.downsample_factor**2)
-
-
-@dataclass(frozen=True)
 class LoadableModel:
     """All that the engine and a classifier need of a model, whoever built it."""
 
     name: str
-    graph_path: Path
-    kind: Literal["decoder", "encoder-decoder", "rows"]
+    spec: RunnerSpec
     precision: str
     layout: Layout
     calibration: Calibration
     graph_digest: str
     weights_digest: str
     tokenizer_digest: str
-    prefill_tokens: int | None = None
-    vision: VisionGraph | None = None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -117,19 +95,20 @@ def check_files(folder: Path, on_progress: OnProgress) -> Manifest:
 
 
 def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
-    tokenizer = FileTokenizer(folder / TOKENIZER_FILE)
-    contract = _read_contract(folder, manifest) if manifest.layout == "chat" else None
-    layout: Layout
-    if contract:
-        layout = chat_layout(contract, tokenizer)
-    elif manifest.layout == "nimble":
-        layout = NimbleLayout(tokenizer, None, manifest.max_prompt_tokens)
-    else:
-        layout = LabelsLayout(tokenizer)
+    at = folder / MANIFEST_FILE
+    model_type = manifest.model_type or first_release_type(manifest.layout, bool(manifest.vision_graph))
+    family = family_named(model_type, str(at))
+    if manifest.layout not in family.contracts:
+        raise ModelError(f"{at}: the layout {manifest.layout!a} is not one of {', '.join(family.contracts)}")
+    if missing := [name for name in family.extra_files if name not in manifest.files]:
+        raise CorruptModelError(f"{at} has no hash for {missing[0]}; copy or pull it again")
+    shape = family.contracts[manifest.layout]
+    contract = read_validated(shape, folder / CONTRACT_FILE) if shape and manifest.contract else None
+    description = Description(manifest.layout, manifest.max_prompt_tokens, contract)
+    layout = family.layout(description, FileTokenizer(folder / TOKENIZER_FILE))
     return LoadableModel(
         name=manifest.name,
-        graph_path=folder / GRAPH_FILE,
-        kind="encoder-decoder" if manifest.layout == "labels" else "decoder",
+        spec=family.runner_spec(folder, description, layout.cached_prefixes),
         precision=manifest.precision,
         layout=layout,
         calibration=Calibration.uniform(manifest.temperature),
@@ -137,17 +116,7 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
         graph_digest=_digest(manifest.graph, manifest.vision_graph, manifest.contract),
         weights_digest=_digest(manifest.weights, manifest.vision_weights),
         tokenizer_digest=manifest.tokenizer.sha256,
-        prefill_tokens=contract.prefill_length if contract else None,
-        vision=VisionGraph.of(folder, contract) if contract else None,
     )
-
-
-def _read_contract(folder: Path, manifest: Manifest) -> Lfm2Contract:
-    contract = read_validated(Lfm2Contract, folder / CONTRACT_FILE)
-    for name in (CONTRACT_FILE, *((VISION_GRAPH_FILE, VISION_WEIGHTS_FILE) if contract.sight else ())):
-        if name not in manifest.files:
-            raise CorruptModelError(f"{folder / MANIFEST_FILE} has no hash for {name}; copy or pull it again")
-    return contract
 
 
 def _digest(*files: StoredFile | None) -> str:

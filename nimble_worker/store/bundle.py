@@ -4,8 +4,6 @@ import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
 
-import onnx
-from google.protobuf.message import DecodeError
 from pydantic import BaseModel, Field, PositiveFloat
 
 from nimble_worker.checkpoints.files import OnProgress, read_validated, sha256_of
@@ -13,12 +11,14 @@ from nimble_worker.checkpoints.sources import FolderSource, require
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
 from nimble_worker.core.logs import log
+from nimble_worker.engine.rows_runner import RowsSpec
+from nimble_worker.graph.inspection import read_graph
 from nimble_worker.prompts.nimble import Contract, NimbleLayout
 from nimble_worker.prompts.tokenizer import FileTokenizer
 from nimble_worker.store.built import TOKENIZER_FILE, LoadableModel
 from nimble_worker.store.cards import find_card
 
-DECISION_FILE = "decision.json"
+DECISION_FILE, BUNDLE_GRAPH_FILE = "decision.json", "model.onnx"
 
 
 class _Tensors(BaseModel):
@@ -48,7 +48,7 @@ class _Temperatures(BaseModel):
 def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
     source = FolderSource(folder)
     decision = read_validated(_Decision, require(source, DECISION_FILE))
-    graph_path = require(source, "model.onnx")
+    graph_path = require(source, BUNDLE_GRAPH_FILE)
     tokenizer = FileTokenizer(require(source, TOKENIZER_FILE))
     layout = NimbleLayout(tokenizer, Contract.model_validate(decision.model_dump()))
     if list(layout.code_ids) != decision.codes.ids[: len(layout.code_ids)]:
@@ -60,8 +60,7 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
     digests = [sha256_of(path, on_progress) for path in _external_files(graph_path)] or [graph_digest]
     return LoadableModel(
         name=folder.name,
-        graph_path=graph_path,
-        kind="rows",
+        spec=RowsSpec(graph_path, layout.max_prompt_tokens),
         precision=f"bundle: {decision.precision}",
         layout=layout,
         calibration=bundle_calibration(source.find("calibration.json")),
@@ -80,10 +79,7 @@ def bundle_calibration(path: Path | None) -> Calibration:
 
 
 def _external_files(graph_path: Path) -> list[Path]:
-    try:
-        graph = onnx.load(graph_path, load_external_data=False).graph
-    except DecodeError as error:
-        raise CorruptModelError(f"{graph_path} is not an ONNX model: {error}") from error
+    graph = read_graph(graph_path).graph
     inputs = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
     if inputs != {"input_ids", "last_pos"} or "cand_logits" not in {value.name for value in graph.output}:
         raise ModelError(

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,12 +10,12 @@ import filelock
 import platformdirs
 
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress
-from nimble_worker.core.errors import CorruptModelError, ModelError, SettingsError
+from nimble_worker.core.errors import CorruptModelError, DownloadError, ModelError, SettingsError
 from nimble_worker.core.logs import log
 from nimble_worker.core.text_files import user_path
 from nimble_worker.graph.builder import Target
 from nimble_worker.store.build import build_model
-from nimble_worker.store.built import MANIFEST_FILE, Manifest, check_files, read_manifest
+from nimble_worker.store.built import CONTRACT_FILE, MANIFEST_FILE, Manifest, check_files, read_manifest
 from nimble_worker.store.recipe import Recipe
 
 
@@ -33,13 +33,15 @@ def cached_build(
 ) -> tuple[Path, Manifest]:
     folder = built_folder(recipe, target, cache_dir)
     # A warm cache is only read, so it may be mounted read-only.
-    if manifest := _whole(folder):
+    if manifest := _usable(folder, recipe):
         return folder, manifest
     with _writing(folder), _lock(folder):
-        if not _whole(folder):
+        if not _usable(folder, recipe):
             log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
             shutil.rmtree(folder, ignore_errors=True)
-            _publish(folder, lambda draft: build_model(recipe, target, draft, on_progress))
+            with _draft(folder.with_name(folder.name + ".partial")) as draft:
+                build_model(recipe, target, draft, on_progress)
+                draft.rename(folder)
     return folder, read_manifest(folder)
 
 
@@ -54,20 +56,24 @@ def export_build(recipe: Recipe, target: Target, folder: Path, on_progress: OnPr
             path.rename(folder / path.name)
 
 
-def _whole(folder: Path) -> Manifest | None:
+def _usable(folder: Path, recipe: Recipe) -> Manifest | None:
     if not (folder / MANIFEST_FILE).is_file():
         return None
     try:
-        return check_files(folder, ignore_progress)
+        manifest = check_files(folder, ignore_progress)
     except CorruptModelError as error:
         log.warning("the cached model is damaged", reason=str(error))
         return None
+    return manifest if manifest.model_type or _has_the_same_contract(folder, manifest, recipe) else None
 
 
-def _publish(folder: Path, write: Callable[[Path], None]) -> None:
-    with _draft(folder.with_name(folder.name + ".partial")) as draft:
-        write(draft)
-        draft.rename(folder)
+def _has_the_same_contract(folder: Path, manifest: Manifest, recipe: Recipe) -> bool:
+    """The first release built some checkpoints that are now refused, and gave others a wrong prompt."""
+    try:
+        return recipe.contract_bytes == ((folder / CONTRACT_FILE).read_bytes() if manifest.contract else None)
+    except DownloadError as error:
+        log.warning("the cached model's contract could not be checked", reason=str(error))
+        return True
 
 
 @contextmanager

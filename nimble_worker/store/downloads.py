@@ -21,6 +21,10 @@ from nimble_worker.core.scorer import Progress
 _one_at_a_time = threading.Lock()
 
 
+class UnexplainedNotFoundError(ModelNotFoundError):
+    """A mirror's bare 404, which does not say whether the file or the whole repository is absent."""
+
+
 def download(
     repository: str, name: str, revision: str, cache_dir: Path | None, on_progress: OnProgress, *, again: bool
 ) -> Path | None:
@@ -96,7 +100,9 @@ def _translated(error: Exception, repository: str, name: str, revision: str) -> 
     if status == 403:
         return ModelAccessError(f"{repository} is not a folder, and its {name} was refused {answer}")
     if status == 404:
-        return ModelNotFoundError(f"{repository} is not a folder, and its {name} was not found {answer}")
+        return UnexplainedNotFoundError(
+            f"{repository} is not a folder, and its {name} was not found {answer}"
+        )
     return DownloadError(f"{failed} {answer}")
 
 

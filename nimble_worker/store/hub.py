@@ -11,7 +11,7 @@ from nimble_worker.checkpoints.files import OnProgress, sha256_of
 from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
 from nimble_worker.core.logs import log
 from nimble_worker.store.cards import Pin
-from nimble_worker.store.downloads import delete_partial_files, download
+from nimble_worker.store.downloads import UnexplainedNotFoundError, delete_partial_files, download
 
 
 @dataclass
@@ -47,8 +47,12 @@ class HubSource:
             is_pinned = name in self.pin.sha256 or name in self.pin.probable_sha256
             if is_offline_mode() and not required and not is_pinned:
                 log.warning("offline, an uncached file counts as absent", repository=self.label, file=name)
-            else:
+                continue
+            try:
                 path = self._download(name, self._commit)
+            except UnexplainedNotFoundError:
+                if is_pinned or name == self.anchor:
+                    raise
         if path is not None and path.name not in self._verified:
             self._verify(path)
         return path

@@ -3,28 +3,22 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress, read_json_object
+from nimble_worker.checkpoints.lora import check_adapter
 from nimble_worker.checkpoints.sources import FolderSource, Source, require
 from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError, SettingsError
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.core.text_files import user_path
-from nimble_worker.families.lfm2.contract import (
-    Lfm2Contract,
-    chat_layout,
-    read_contract,
-    refuse_core_ml_export,
-)
-from nimble_worker.families.registry import GRAPH_REVISION, Architecture, architecture_from, layout_of
+from nimble_worker.families.family import Description, Family, ModelFiles
+from nimble_worker.families.registry import GRAPH_REVISION, family_from, refuse_core_ml_export
 from nimble_worker.graph.builder import Target
-from nimble_worker.prompts.chat import SYSTEM_PROMPT, ChatLayout
-from nimble_worker.prompts.labels import LabelsLayout
-from nimble_worker.prompts.nimble import NimbleLayout
-from nimble_worker.prompts.plan import Tokenizer
+from nimble_worker.prompts.chat import SYSTEM_PROMPT
 from nimble_worker.store.cards import DEFAULT_MODEL, Card, Pin, cards, find_card
 from nimble_worker.store.hub import HubSource
 
@@ -33,34 +27,55 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 @dataclass(frozen=True)
 class Recipe:
-    """`adapters` are merged in order: the card's own, then the user's."""
-
     name: str
-    architecture: Architecture
-    weights: Source
-    adapters: tuple[Source, ...] = ()
-    card: Card | None = None
+    family: Family
+    layout: str
+    files: ModelFiles
+    card: Card | None
+    on_hub: Callable[[Pin, str], Source]
 
     @property
     def unchanged_card(self) -> Card | None:
-        """What a card says of its model's answers does not hold under an adapter of the user's."""
-        return self.card if self.card and len(self.adapters) == bool(self.card.adapter) else None
+        """What a card says of its model's answers does not hold under another adapter or layout."""
+        is_own = self.files.pinned == len(self.files.sources) and self.layout == self.family.layouts[0]
+        return self.card if is_own else None
 
     def key(self, target: Target) -> str:
-        sources = [source.identity() for source in (self.weights, *self.adapters)]
+        sources = [source.identity() for source in self.files.sources]
         temperature = self.card.temperature if self.card else None
         parts = [GRAPH_REVISION, self.name, temperature, repr(target), *sources]
-        if layout_of(self.architecture) == "chat":
+        if self.layout != self.family.layouts[0]:
+            parts.append(self.layout)
+        if self.layout == "chat":
             parts.append(SYSTEM_PROMPT)  # the built folder holds it, inside the rendered template
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
+    @cached_property
+    def description(self) -> Description:
+        """It also refuses what would load and answer wrongly."""
+        for adapter in self.files.adapters[max(0, self.files.pinned - 1) :]:
+            check_adapter(read_json_object(require(adapter, ADAPTER_CONFIG)))
+        return self.family.describe(self.files, self.layout)
+
+    @property
+    def contract_bytes(self) -> bytes | None:
+        contract = self.description.contract
+        return f"{contract.model_dump_json(indent=2)}\n".encode() if contract else None
+
     def tokenizer_file(self) -> Path:
         """An adapter that ships a tokenizer was trained with it."""
-        return self._from_adapters("tokenizer.json") or require(self.weights, "tokenizer.json")
+        if own := self._from_adapters("tokenizer.json"):
+            return own
+        card = find_card(self.description.tokenizer_of or "")
+        return require(
+            self.on_hub(card.home, ADAPTER_CONFIG) if card else self.files.weights, "tokenizer.json"
+        )
 
     def temperature(self) -> float:
         if card := self.unchanged_card:
             return card.temperature
+        if self.layout != self.family.layouts[0] and self.card:
+            return 1.0  # the card's was fitted on another prompt
         path = self._from_adapters("temperature_config.json")
         if path is None:
             return self.card.temperature if self.card else 1.0
@@ -69,24 +84,8 @@ class Recipe:
             raise CorruptModelError(f"{path}: temperature must be a number above 0")
         return float(temperature)
 
-    @cached_property
-    def contract(self) -> Lfm2Contract | None:
-        """What the chat layout needs to know of a model."""
-        if layout_of(self.architecture) != "chat":
-            return None
-        return read_contract(self.weights, read_json_object(require(self.weights, "config.json")))
-
-    def layout(self, tokenizer: Tokenizer) -> NimbleLayout | LabelsLayout | ChatLayout:
-        if self.contract:
-            return chat_layout(self.contract, tokenizer)
-        if layout_of(self.architecture) == "labels":
-            return LabelsLayout(tokenizer)
-        return NimbleLayout(
-            tokenizer, max_prompt_tokens=getattr(self.architecture, "max_position_embeddings", None)
-        )
-
     def _from_adapters(self, name: str) -> Path | None:
-        return next(filter(None, (adapter.find(name) for adapter in reversed(self.adapters))), None)
+        return next(filter(None, (adapter.find(name) for adapter in reversed(self.files.adapters))), None)
 
 
 def recipe_for(
@@ -116,16 +115,17 @@ def recipe_for(
         weights = source("model", known.home.repository if known else model, settings.revision, "config.json")
         refuse_core_ml_export(weights)
         name, config = _short_name(weights), read_json_object(require(weights, "config.json"))
-    architecture = architecture_from(config)
-    if settings.layout not in (None, layout_of(architecture)):
+    family, pinned = family_from(config), 1 + len(adapters) if card else 0
+    if settings.layout not in (None, *family.layouts):
         raise SettingsError(
-            f"layout: {name} takes the layout {layout_of(architecture)}, not {settings.layout}"
+            f"layout: {name} takes the layout {' or '.join(family.layouts)}, not {settings.layout}"
         )
     if settings.adapter:
         adapters.append(source("adapter", settings.adapter, None, ADAPTER_CONFIG))
         _check_stacking(card, adapters[-1])
         name += f"+{_short_name(adapters[-1])}"
-    return Recipe(name, architecture, weights, tuple(adapters), card)
+    files = ModelFiles(weights, tuple(adapters), pinned)
+    return Recipe(name, family, settings.layout or family.layouts[0], files, card, on_hub)
 
 
 def _card_at(model: str, revision: str | None) -> Card | None:

@@ -9,8 +9,6 @@ from nimble_worker.checkpoints.files import OnProgress, ignore_progress
 from nimble_worker.core.errors import ModelError, SettingsError
 from nimble_worker.core.settings import GRAPH_TUNINGS, ModelSettings, Precision
 from nimble_worker.core.text_files import user_path
-from nimble_worker.families.qwen3_5 import Qwen35Config
-from nimble_worker.families.registry import precision_for
 from nimble_worker.graph.builder import Device, Target
 from nimble_worker.prompts.plan import Layout
 from nimble_worker.prompts.tokenizer import FileTokenizer
@@ -45,12 +43,8 @@ def device_wanted(settings: ModelSettings) -> Literal["auto", Device]:
 
 
 def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Target:
-    precision = precision_for(recipe.architecture, device, _precision_wanted(recipe, settings, device))
-    tunings = settings.tunings
-    if device == "cuda" and isinstance(recipe.architecture, Qwen35Config):
-        # GatedDeltaNet's own normalising has another epsilon than the model's. The CPU never uses it.
-        tunings |= {"exact-norm"}
-    return Target(device, precision, tuple(name for name in GRAPH_TUNINGS if name in tunings))
+    tunings = [name for name in GRAPH_TUNINGS if name in settings.tunings]
+    return recipe.family.target(device, _precision_wanted(recipe, settings, device), tunings)
 
 
 def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
@@ -76,7 +70,7 @@ def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> 
             raise SettingsError(f"--tokenizer: {folder} is a finished model, with a tokenizer of its own")
         return _open_finished(folder, settings, ignore_progress).layout
     recipe = recipe_for(settings)
-    return recipe.layout(FileTokenizer(tokenizer_file or recipe.tokenizer_file()))
+    return recipe.family.layout(recipe.description, FileTokenizer(tokenizer_file or recipe.tokenizer_file()))
 
 
 def origin_of(settings: ModelSettings) -> str | None:
@@ -88,12 +82,12 @@ def origin_of(settings: ModelSettings) -> str | None:
             return None
     else:
         recipe = recipe_for(settings)
-        sources = [source.identity() for source in (recipe.weights, *recipe.adapters)]
+        sources = [source.identity() for source in recipe.files.sources]
     return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
 
 
 def _precision_wanted(recipe: Recipe, settings: ModelSettings, device: Device) -> Precision | Literal["auto"]:
-    """It stays `auto` where the architecture's own default is meant."""
+    """It stays `auto` where the family's own default is meant."""
     if settings.precision != "auto":
         return settings.precision
     if settings.calibration:

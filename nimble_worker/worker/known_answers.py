@@ -4,7 +4,7 @@ The known values come from the CPU's wiring in fp32, which shares no kernel with
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,65 +18,50 @@ from nimble_worker.core.errors import DeviceError, ModelError, ScoringError
 from nimble_worker.core.logs import log
 from nimble_worker.engine.cuda_libraries import INSTALL_THE_EXTRA
 from nimble_worker.engine.devices import Device
-from nimble_worker.engine.lanes import Engine, Graph, limits_for
+from nimble_worker.engine.lanes import Engine
 from nimble_worker.engine.operator_samples import OperatorSamples
+from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.engine.runtime import Runtime
+from nimble_worker.engine.schedule import limits_for
 from nimble_worker.engine.session import Interrupt
-from nimble_worker.families.lfm2.config import Lfm2VlConfig
-from nimble_worker.families.miniature import (
-    PATCH,
-    PATCHES_ACROSS_TOKEN,
-    VOCABULARY,
-    Miniature,
-    MiniatureCheckpoint,
-)
-from nimble_worker.families.t5.graph import T5Config
+from nimble_worker.families.family import Description, Family
+from nimble_worker.families.miniature import VOCABULARY, MiniatureCheckpoint, target_of
+from nimble_worker.families.registry import miniature_of
 from nimble_worker.graph.builder import Target
-from nimble_worker.prompts.plan import Plan, Tile, Tokens, Tree
-from nimble_worker.store.build import graphs_for, write_graphs
-from nimble_worker.store.built import GRAPH_FILE, VISION_GRAPH_FILE, VisionGraph
+from nimble_worker.graph.inspection import read_graph
+from nimble_worker.prompts.plan import Plan
+from nimble_worker.store.build import write_graphs
 
 # Of the known values' spread. docs/gpu.md has the errors of right and wrong devices on either side of it.
 TOLERANCE = 0.1
 
 _REPAIR = "check the card with nvidia-smi, reinstall the driver and the `cuda` extra, or use --device cpu"
 _CPU = Device("cpu", "the reference")
-# Prefixes and their branches. Attention and the delta rule each take another kernel for long ones than
-# for short ones. The first forks at its very end, where a branch of one token reads the convolution's state.
-# A shape comes twice so that a CUDA graph is replayed.
-_SHAPES = ((64, (1, 4, 9)), (261, (33, 40)), (261, (33, 40)))
-_TILE_ROWS, _TILE_COLUMNS = 6, 8
 
 Values = NDArray[Any]
 
 
-def check_known_answers(graph: Graph, device: Device, tunings: frozenset[str]) -> float:
+def check_known_answers(spec: RunnerSpec, device: Device, tunings: frozenset[str]) -> float:
     """Raises DeviceError unless the device is right. Returns its error, as a share of the spread."""
-    model = onnx.load(graph.path, load_external_data=False)
-    tower = onnx.load(graph.vision.path, load_external_data=False) if graph.vision else None
-    return check_graphs(model, tower, device, tunings, foreign=graph.kind == "rows")
+    return check_graphs([*map(read_graph, spec.graph_paths)], device, tunings, foreign=spec.is_foreign)
 
 
 def check_graphs(
-    model: onnx.ModelProto,
-    tower: onnx.ModelProto | None,
-    device: Device,
-    tunings: frozenset[str],
-    *,
-    foreign: bool,
+    models: Sequence[onnx.ModelProto], device: Device, tunings: frozenset[str], *, foreign: bool
 ) -> float:
     """Each error's message ends with a colon and the repair."""
     if foreign:
-        return check_operators(OperatorSamples.of(model), device)
-    return check_miniature(Miniature.of(model.graph, tower.graph if tower else None), device, tunings)
+        return check_operators(OperatorSamples.of(models[0]), device)
+    graphs = [model.graph for model in models]
+    return check_miniature(miniature_of(graphs), target_of(graphs), device, tunings)
 
 
-def check_miniature(miniature: Miniature, device: Device, tunings: frozenset[str]) -> float:
-    """It runs through the same engine as a job: uploaded weights, a stored opening, and the switches."""
-    plan = _plan(miniature, limits_for(device, tunings).block)
+def check_miniature(miniature: Family, target: Target, device: Device, tunings: frozenset[str]) -> float:
+    """It runs through the same engine as a job: uploaded weights, a cached prefix, and the switches."""
+    plan = miniature.trial_plan(limits_for(device, tunings).block)
     known = _logits(miniature, Target("cpu", "fp32"), plan, _CPU, frozenset())
     with _on(device):
-        found = _logits(miniature, miniature.target, plan, device, tunings)
+        found = _logits(miniature, target, plan, device, tunings)
     return _judge(device, {"a tiny model's logits": _error(found, known, float(known.std()))})
 
 
@@ -97,47 +82,14 @@ def check_operators(samples: OperatorSamples, device: Device) -> float:
     return _judge(device, errors)
 
 
-def _plan(miniature: Miniature, block: int) -> Plan:
-    random = np.random.RandomState(0)
-
-    def tokens(count: int) -> Tokens:
-        return tuple(random.randint(VOCABULARY, size=count).tolist())
-
-    def tiles(start: int) -> tuple[Tile, ...]:
-        if not isinstance(miniature.architecture, Lfm2VlConfig):
-            return ()
-        side = PATCH * PATCHES_ACROSS_TOKEN
-        pixels = random.randint(256, size=(_TILE_ROWS * side, _TILE_COLUMNS * side, 3), dtype=np.uint8)
-        return (Tile(pixels, start - _TILE_ROWS * _TILE_COLUMNS),)
-
-    opening = tokens(0 if isinstance(miniature.architecture, T5Config) else block)
-    trees = []
-    for prefix_tokens, lengths in _SHAPES:
-        prefix = opening + tokens(prefix_tokens)
-        trees.append(Tree(prefix, tuple(map(tokens, lengths)), len(opening), tiles(len(prefix))))
-    return Plan(tuple(trees))
-
-
-def _logits(
-    miniature: Miniature, target: Target, plan: Plan, device: Device, tunings: frozenset[str]
-) -> Values:
-    first = plan.trees[0]
-    longest = max(len(tree.prefix) + len(branch) for tree in plan.trees for branch in tree.branches)
-    graphs = graphs_for(miniature.architecture, MiniatureCheckpoint(), target, range(VOCABULARY), longest)
+def _logits(miniature: Family, target: Target, plan: Plan, device: Device, tunings: frozenset[str]) -> Values:
+    first, description = plan.trees[0], Description(miniature.layouts[0], plan.longest_row)
+    graphs = miniature.graphs(MiniatureCheckpoint(), target, range(VOCABULARY), plan.longest_row)
     with _scratch() as scratch:
-        folder = Path(scratch)
-        write_graphs(graphs, folder, "the known-answer test", ignore_progress)
-        graph = Graph(
-            folder / GRAPH_FILE,
-            "encoder-decoder" if isinstance(miniature.architecture, T5Config) else "decoder",
-            longest,
-            [first.prefix[: first.opening]],
-            vision=VisionGraph(folder / VISION_GRAPH_FILE, _TILE_ROWS * _TILE_COLUMNS)
-            if first.tiles
-            else None,
-        )
-        with closing(Engine(graph, device, threads=1, tunings=tunings)) as engine:
-            return np.concatenate([row for reading in engine.run(plan) for row in reading])
+        write_graphs(graphs, Path(scratch), "the known-answer test", ignore_progress)
+        spec = miniature.runner_spec(Path(scratch), description, [first.prefix[: first.cached_tokens]])
+        with closing(Engine(spec, device, threads=1, tunings=tunings)) as engine:
+            return np.concatenate([row for rows in engine.run(plan) for row in rows])
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from onnx import ModelProto
+
 from nimble_worker.checkpoints.files import OnProgress, before_loading
 from nimble_worker.checkpoints.tensors import RandomCheckpoint
 from nimble_worker.core.errors import ModelAccessError
@@ -9,7 +11,9 @@ from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.devices import Device, choose_device
 from nimble_worker.engine.memory import memory_free
 from nimble_worker.graph.builder import GraphBuilder
-from nimble_worker.store.build import graphs_for
+from nimble_worker.graph.inspection import read_graph
+from nimble_worker.store.built import MANIFEST_FILE, read_manifest
+from nimble_worker.store.bundle import BUNDLE_GRAPH_FILE
 from nimble_worker.store.recipe import recipe_for
 from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
 
@@ -22,7 +26,7 @@ def prepare(settings: ModelSettings, on_progress: OnProgress) -> bool:
     try:
         device = choose_device(device_wanted(settings))
         with before_loading():
-            folder = open_model(settings, device.kind, on_progress).graph_path.parent
+            folder = open_model(settings, device.kind, on_progress).spec.path.parent
         return _with_working_memory(_size_of(folder), settings, device) <= memory_free(device)
     except OSError as error:
         raise ModelAccessError(f"cannot read the model: {error}") from error
@@ -44,14 +48,26 @@ def built_size(settings: ModelSettings, device: Device) -> int:
     """The bytes that the built model takes, on disk and on the device."""
     if folder := finished_folder(settings):
         return _size_of(folder)
-    return sum(graph.weights.size for graph in graphs_without_weights(settings, device).values())
+    return sum(graph.weights.size for graph in _graphs_without_weights(settings, device).values())
 
 
-def graphs_without_weights(settings: ModelSettings, device: Device) -> dict[str, GraphBuilder]:
+def graphs_of(settings: ModelSettings, device: Device) -> tuple[list[ModelProto], bool]:
+    """A model's graphs, and whether someone else built them. No weights are downloaded or read."""
+    folder = finished_folder(settings)
+    if folder is None:
+        return [graph.finish() for graph in _graphs_without_weights(settings, device).values()], False
+    if not (folder / MANIFEST_FILE).is_file():
+        return [read_graph(folder / BUNDLE_GRAPH_FILE)], True
+    return [
+        read_graph(folder / name) for name in read_manifest(folder).files if name.endswith(".onnx")
+    ], False
+
+
+def _graphs_without_weights(settings: ModelSettings, device: Device) -> dict[str, GraphBuilder]:
     """Tensors get their places without being read, so any checkpoint of these shapes will do."""
     recipe = recipe_for(settings)
     target = target_for(recipe, settings, device.kind)
-    return graphs_for(recipe.architecture, RandomCheckpoint(), target, range(2), 1024)
+    return recipe.family.graphs(RandomCheckpoint(), target, range(2), 1024)
 
 
 def _with_working_memory(weights: int, settings: ModelSettings, device: Device) -> int:

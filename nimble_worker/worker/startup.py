@@ -10,7 +10,7 @@ from nimble_worker.core.settings import GRAPH_TUNINGS, ModelSettings
 from nimble_worker.core.text_files import user_path
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import CUDA_PROVIDER, Device, choose_device
-from nimble_worker.engine.lanes import Engine, Graph, check_tunings
+from nimble_worker.engine.lanes import Engine, check_tunings
 from nimble_worker.engine.runtime import RUNTIME_VERSION
 from nimble_worker.store.built import LoadableModel
 from nimble_worker.store.calibration_file import load_calibration
@@ -37,10 +37,9 @@ def start_engine(
         fitted = load_calibration(user_path(settings.calibration), loaded.name, own, origin)
         loaded = replace(loaded, calibration=fitted.over(loaded.calibration))
     fingerprint = _fingerprint(loaded, found, settings, threads)
-    graph = Graph.of(loaded)
     if found.kind == "cuda":
-        check_known_answers(graph, found, settings.tunings)
-    engine = Engine(graph, found, threads=threads, lanes=settings.lanes, tunings=settings.tunings)
+        check_known_answers(loaded.spec, found, settings.tunings)
+    engine = Engine(loaded.spec, found, threads=threads, lanes=settings.lanes, tunings=settings.tunings)
     if found.provider == CUDA_PROVIDER:
         engine.reserve()
     return loaded, fingerprint, engine

@@ -60,7 +60,7 @@ def test_a_fleet_is_sized_for_the_peak_from_the_loads_that_met_the_target(curve,
 
 def test_token_jobs_have_their_shape_and_share_only_the_opening():
     first, second = (TokenWorkload.parse("592+5x24").plan(n, (1,) * 80).trees[0] for n in range(2))
-    assert (len(first.prefix), first.opening, list(map(len, first.branches))) == (592, 80, [24] * 5)
+    assert (len(first.prefix), first.cached_tokens, list(map(len, first.branches))) == (592, 80, [24] * 5)
     assert first.prefix[:80] == second.prefix[:80]
     assert first.prefix[80:90] != second.prefix[80:90]
 
@@ -68,7 +68,7 @@ def test_token_jobs_have_their_shape_and_share_only_the_opening():
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "w8a8"])
 def test_the_floor_multiplies_every_layer_s_matrices_and_nothing_else(tiny_llama, precision):
     built = open_model(model_settings(model=tiny_llama, precision=precision), "cpu", ignore_progress)
-    model = onnx.load(built.graph_path, load_external_data=False)
+    model = onnx.load(built.spec.path, load_external_data=False)
     floor._keep_products(model)
     products = 5 if precision == "w8a8" else 7  # it has one for the query, key and value
     kinds = [node.op_type for node in model.graph.node]

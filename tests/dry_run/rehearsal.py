@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 
 from nimble_worker import Classifier, NimbleError
-from nimble_worker.bench.workload import RANDOM_OPENING, TokenWorkload
+from nimble_worker.bench.workload import RANDOM_PREFIX, TokenWorkload
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.devices import CUDA_PROVIDER, choose_device
-from nimble_worker.engine.lanes import limits_for
 from nimble_worker.engine.operator_samples import OperatorSamples
 from nimble_worker.engine.runtime import Runtime
+from nimble_worker.engine.schedule import limits_for
 from nimble_worker.graph.builder import GraphBuilder
 from nimble_worker.worker.known_answers import check_known_answers, check_operators
 from tests.dry_run import card, full_size
@@ -34,16 +34,16 @@ def rehearse(model, **flags):
     """Loads a model as a worker does, and runs a typical job and the largest."""
     settings, device = ModelSettings(**flags), choose_device("cuda")
     with tempfile.TemporaryDirectory() as scratch, _nodes_on_the_cpu() as on_cpu:
-        graph, _ = full_size.write_hollow(Path(scratch), model, settings, **_FEWER_LAYERS.get(model, {}))
+        spec, _ = full_size.write_hollow(Path(scratch), model, settings, **_FEWER_LAYERS.get(model, {}))
 
         def serve():
-            with closing(full_size.start(graph, device, settings)) as engine:
-                engine.try_largest()
+            with closing(full_size.start(spec, device, settings)) as engine:
+                engine.run_largest()
                 # The second is a replay, if CUDA graphs are on.
                 for number in range(2):
-                    engine.run(TokenWorkload.parse("592+5x24").plan(number, *graph.openings or [()]))
+                    engine.run(TokenWorkload.parse("592+5x24").plan(number, RANDOM_PREFIX))
 
-        known_answers = _error_of(lambda: check_known_answers(graph, device, settings.tunings))
+        known_answers = _error_of(lambda: check_known_answers(spec, device, settings.tunings))
         tested = card.launches()
         return {
             "known_answers": known_answers,
@@ -71,7 +71,7 @@ def rehearse_with(fault):
         return replace(limits_for(*arguments), block=6)
 
     if fault == "blocks that the kernel refuses":
-        with patch("nimble_worker.engine.lanes.limits_for", narrow_blocks):
+        with patch("nimble_worker.engine.decoder_runner.limits_for", narrow_blocks):
             return rehearse("llama")
     with patch.object(GraphBuilder, "ops", faulty):
         return rehearse("llama")
@@ -93,27 +93,27 @@ def nimble_memory(**flags):
     """In bytes: the weights, and what the lanes hold after loading and after ever longer jobs."""
     settings = ModelSettings(**flags)
     with tempfile.TemporaryDirectory() as scratch:
-        graph, weights = full_size.write_hollow(Path(scratch), "nimble", settings)
+        spec, weights = full_size.write_hollow(Path(scratch), "nimble", settings)
         card.peak_bytes()
-        with closing(full_size.start(graph, choose_device("cuda"), settings)) as engine:
+        with closing(full_size.start(spec, choose_device("cuda"), settings)) as engine:
             engine.reserve()
             loaded = card.peak_bytes()
             for number, prefix in enumerate(range(200, 8100, 250)):
                 shape = f"{prefix}+{(1, 5, 20, 64)[number % 4]}x{8 + number}"
-                engine.run(TokenWorkload.parse(shape).plan(number, RANDOM_OPENING))
+                engine.run(TokenWorkload.parse(shape).plan(number, RANDOM_PREFIX))
             return {"weights": weights, "loaded": loaded - weights, "used": card.peak_bytes() - weights}
 
 
 def nimble_errors(lanes):
     """Those of a typical job on each lane, and then of the largest."""
-    settings, typical = ModelSettings(lanes=lanes), TokenWorkload.parse("592+5x24").plan(0, RANDOM_OPENING)
+    settings, typical = ModelSettings(lanes=lanes), TokenWorkload.parse("592+5x24").plan(0, RANDOM_PREFIX)
     with tempfile.TemporaryDirectory() as scratch:
-        graph, _ = full_size.write_hollow(Path(scratch), "nimble", settings)
-        with closing(full_size.start(graph, choose_device("cuda"), settings)) as engine:
+        spec, _ = full_size.write_hollow(Path(scratch), "nimble", settings)
+        with closing(full_size.start(spec, choose_device("cuda"), settings)) as engine:
             with patch.object(full_size.cuda_driver, "_UPLOAD_CHUNK", 0):
                 engine.reserve()
             return [_error_of(lambda: engine.run(typical)) for _ in range(lanes)], _error_of(
-                engine.try_largest
+                engine.run_largest
             )
 
 
@@ -159,10 +159,10 @@ def _nodes_on_the_cpu():
         yield found
 
 
-def _shape_arithmetic(graph):
+def _shape_arithmetic(spec):
     """Shapes are on the host, so the provider rightly leaves there the nodes that read nothing else."""
-    on_host, names = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT64}, set()
-    for node in graph.node:
+    on_host, names = {t.name for t in spec.initializer if t.data_type == onnx.TensorProto.INT64}, set()
+    for node in spec.node:
         if node.op_type == "Shape" or on_host.issuperset(node.input):
             on_host.update(node.output)
             names.add(node.name)

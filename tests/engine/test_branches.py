@@ -10,10 +10,10 @@ from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.job import job_from
 from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.devices import Device, choose_device
-from nimble_worker.engine.lanes import Engine, Graph, limits_for
+from nimble_worker.engine.lanes import Engine
 from nimble_worker.engine.packing import pack_paged
-from nimble_worker.engine.schedule import Limits, largest_runs, schedule
-from nimble_worker.engine.tries import Trie
+from nimble_worker.engine.schedule import Limits, largest_runs, limits_for, schedule
+from nimble_worker.families.t5.tries import Trie
 from nimble_worker.prompts.plan import Plan, Tree
 from nimble_worker.store.resolve import open_model
 from tests import tiny_models
@@ -42,7 +42,7 @@ def trees(draw):
 @pytest.mark.parametrize("job", ["ticket", "long state"])
 def test_branches_equal_separate_rows(request, fixture, job):
     model = open_model(model_settings(model=request.getfixturevalue(fixture)), "cpu", ignore_progress)
-    engine = Engine(Graph(model.graph_path, model.kind, 8192, model.layout.openings), choose_device("cpu"))
+    engine = Engine(model.spec, choose_device("cpu"))
     plan = model.layout.plan(job_from(JOBS[job]))
     rows = [plan.trees[0].prefix + branch for branch in plan.trees[0].branches]
     separate = engine.run(Plan(tuple(Tree(row[:-1], (row[-1:],)) for row in rows)))
@@ -51,13 +51,15 @@ def test_branches_equal_separate_rows(request, fixture, job):
 
 
 def test_an_ordinary_job_is_one_run_that_starts_after_the_stored_opening():
-    (run,) = schedule(Tree((7,) * 592, ((8,) * 24,) * 5, opening=80), Limits(block=16, prefix_tokens=8192))
+    (run,) = schedule(
+        Tree((7,) * 592, ((8,) * 24,) * 5, cached_tokens=80), Limits(block=16, prefix_tokens=8192)
+    )
     assert (run.past, len(run.prefix), list(map(len, run.branches))) == (80, 512, [24] * 5)
 
 
 @given(trees(), limit_sets)
 def test_the_runs_spell_out_every_row_within_the_limits(tree, limits):
-    seen, rows = tree.prefix[: limits.whole_blocks(tree.opening)], []
+    seen, rows = tree.prefix[: limits.whole_blocks(tree.cached_tokens)], []
     for run in schedule(tree, limits):
         assert run.past == len(seen)
         assert 0 < len(run.prefix) <= limits.prefix_tokens
@@ -78,7 +80,7 @@ def test_no_part_on_a_cpu_is_the_single_token_that_threads_could_move(opening, b
 
 @given(trees(), limit_sets)
 def test_each_branch_finds_its_own_row_through_its_block_table(tree, limits):
-    stored = limits.whole_blocks(tree.opening)
+    stored = limits.whole_blocks(tree.cached_tokens)
     opening_blocks, rows = range(3, 3 + stored // limits.block), []
     cache = {3 * limits.block + position: token for position, token in enumerate(tree.prefix[:stored])}
     for run in schedule(tree, limits):

@@ -13,6 +13,7 @@ from nimble_worker.core.settings import model_settings
 from nimble_worker.engine import lanes, memory
 from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.session import Session
+from nimble_worker.families.t5.runner import T5Spec
 from nimble_worker.store.resolve import open_model
 from tests.tiny_lfm2 import write_tiny_lfm2_vl
 
@@ -50,7 +51,7 @@ def test_the_largest_job_runs_only_where_memory_may_be_short(
 
 
 def test_every_lane_needs_room_of_its_own(tiny_t5, monkeypatch, run_lengths):
-    monkeypatch.setattr(lanes, "largest_job_bytes", lambda *_: 600)
+    monkeypatch.setattr(T5Spec, "working_bytes", lambda *_: 600)
     monkeypatch.setattr(memory, "memory_free", lambda _: 1000)
     with Classifier(tiny_t5, lanes=2) as classifier:
         classifier.warm_up()
@@ -68,22 +69,22 @@ def test_a_limit_on_address_space_counts_as_well_as_free_memory():
     assert memory.has_room(2**28, cpu)
 
 
-def run_the_largest_job_within(graph, share):
+def run_the_largest_job_within(spec, share):
     """`share` of its bound is all the address space that this process has left."""
     cpu = choose_device("cpu")
-    engine = lanes.Engine(graph, cpu, threads=2)
+    engine = lanes.Engine(spec, cpu, threads=2)
     engine.warm_up()
-    limit = psutil.Process().memory_info().vms + int(share * lanes.largest_job_bytes(graph, cpu))
+    limit = psutil.Process().memory_info().vms + int(share * spec.working_bytes(cpu))
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    engine.try_largest()
+    engine.run_largest()
 
 
 @pytest.mark.parametrize("model", ["tiny_qwen", "tiny_t5", "tiny_vision"])
 def test_the_largest_job_fits_in_its_bound(request, model):
     settings = model_settings(model=request.getfixturevalue(model), precision="w8a8")
-    graph = lanes.Graph.of(open_model(settings, "cpu", ignore_progress))
+    spec = open_model(settings, "cpu", ignore_progress).spec
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as process:
-        process.submit(run_the_largest_job_within, graph, 1).result()
+        process.submit(run_the_largest_job_within, spec, 1).result()
         if model == "tiny_t5":
             with pytest.raises(ScoringError, match="alloc"):
-                process.submit(run_the_largest_job_within, graph, 0.4).result()
+                process.submit(run_the_largest_job_within, spec, 0.4).result()

@@ -106,7 +106,7 @@ def test_another_build_is_taken_with_a_warning_only_if_of_the_same_origin(path, 
 
 def test_a_pulled_folder_has_its_repositorys_origin_but_a_folders_name_is_none(tiny_t5, tmp_path):
     plain = model_settings(model=tiny_t5)
-    manifest = json.loads((open_model(plain, "cpu", print).graph_path.parent / MANIFEST_FILE).read_text())
+    manifest = json.loads((open_model(plain, "cpu", print).spec.path.parent / MANIFEST_FILE).read_text())
     pin = find_card(DEFAULT_MODEL).weights
 
     def origin(sources):

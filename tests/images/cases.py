@@ -12,6 +12,7 @@ import PIL.Image
 from nimble_worker.checkpoints.sources import FolderSource
 from nimble_worker.core.images import local_images
 from nimble_worker.core.job import job_from
+from nimble_worker.families.family import ModelFiles
 from nimble_worker.families.lfm2.contract import chat_layout, read_contract
 from nimble_worker.prompts.tokenizer import FileTokenizer
 from tests import tiny_lfm2
@@ -87,7 +88,9 @@ def sweep():
 
 def layout_in(folder):
     config = json.loads((folder / "config.json").read_text())
-    return chat_layout(read_contract(FolderSource(folder), config), FileTokenizer(folder / "tokenizer.json"))
+    return chat_layout(
+        read_contract(ModelFiles(FolderSource(folder)), config), FileTokenizer(folder / "tokenizer.json")
+    )
 
 
 def job_with(*files, max_side=None):

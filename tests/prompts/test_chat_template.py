@@ -8,7 +8,7 @@ MESSAGE = "{{ messages[-1].content }}"
 
 
 def frame_of(source, images=False):
-    return render_frame(source, {"bos_token": "<s>"}, "chat_template.jinja", images=images)
+    return render_frame(source, {"bos_token": "<s>"}, "chat_template.jinja", "<image>" if images else None)
 
 
 def test_what_real_templates_use_is_rendered():

@@ -54,7 +54,7 @@ def test_each_golden_matches_byte_for_byte_and_token_for_token(layout, goldens, 
 def test_the_triage_job_shares_all_but_its_ids(layout, goldens):
     (golden,) = (case for case in goldens if case["name"] == "triage-five-questions")
     (tree,) = layout.plan(job_from(golden["request"])).trees
-    assert (tree.opening, len(tree.prefix), sorted(map(len, tree.branches))) == (
+    assert (tree.cached_tokens, len(tree.prefix), sorted(map(len, tree.branches))) == (
         80,
         557,
         [12, 13, 13, 14, 15],

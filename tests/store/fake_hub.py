@@ -31,7 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         folder = hub.repositories.get(repository)
         headers = {"X-Repo-Commit": hub.commit}
         if folder is None or not (folder / name).is_file():
-            self._reply(404, headers | {"X-Error-Code": "EntryNotFound" if folder else "RepoNotFound"})
+            code = {"X-Error-Code": "EntryNotFound" if folder else "RepoNotFound"}
+            self._reply(404, {} if hub.is_mirror else headers | code)
             return
         body = (folder / name).read_bytes()
         headers["ETag"] = digest = hashlib.sha256(body).hexdigest()
@@ -102,6 +103,7 @@ def serving(repositories):
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.repositories, hub.requests, hub.commit, hub.stall_on = repositories, [], "a" * 40, None
     hub.refusal, hub.slow, hub.uses_xet, hub.xet_files = None, (), False, {}
+    hub.is_mirror = False
     hub.stalled, hub.finished, hub.hung_up = threading.Event(), threading.Event(), threading.Event()
     hub.url = f"http://127.0.0.1:{hub.server_port}"
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from nimble_worker.families.llama import LlamaConfig
+from nimble_worker.families.llama import Llama
 from tests.tiny_models import HIDDEN, LLAMA_CONFIG
 
 
@@ -66,7 +66,7 @@ def _graph(safetensors, code_ids):
     # This reshape fails unless the rows are padded as the contract says.
     ids = op("Reshape", op("Reshape", "input_ids", constant([0, -1, 64])), constant([0, -1]))
     positions = op("CumSum", op("Add", op("Mul", ids, constant(0)), constant(1)), constant(1), exclusive=1)
-    angles = np.outer(np.arange(8192), LlamaConfig(**LLAMA_CONFIG).rope_parameters.frequencies(16))
+    angles = np.outer(np.arange(8192), Llama(**LLAMA_CONFIG).rope_parameters.frequencies(16))
     tables = [constant(np.cos(angles), np.float32), constant(np.sin(angles), np.float32), positions]
     embedding = weight("model.embed_tokens.weight")
     x = op("Gather", embedding, ids)

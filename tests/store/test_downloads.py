@@ -292,3 +292,22 @@ def test_a_refusal_names_the_endpoint_the_status_the_reason_and_whether_a_token_
     assert f"127.0.0.1:{hub.server_port} answered {status} to a request {sent}: {reason or ''}" in message
     assert ("set HF_TOKEN" in message) == ("set HF_TOKEN" in says)
     assert "hf_mine" not in message
+
+
+def test_a_mirror_s_bare_404_for_an_optional_file_means_that_it_is_absent(hub, load):
+    hub.is_mirror = True
+    with load("test/qwen", adapter="test/lora") as classifier:
+        assert largest_gap(logits_of(classifier, TICKET), REFERENCE["tiny-qwen+lora"]["ticket"]) < 1e-3
+    assert ("HEAD", "schema_config.json") in hub.requests
+
+
+def test_offline_a_nimble_whose_contract_is_not_cached_is_not_guessed(
+    hub, load, tiny_qwen, monkeypatch, tmp_path
+):
+    hub.repositories["test/Nimble-v9"] = tiny_qwen
+    load("test/Nimble-v9").close()
+    shutil.rmtree(tmp_path / "cache/built")
+    next((tmp_path / "cache").rglob(".no_exist/*/schema_config.json")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DownloadError, match=r"schema_config\.json of test/Nimble-v9 is not in the cache"):
+        load("test/Nimble-v9")

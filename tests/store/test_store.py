@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from nimble_worker import Classifier, DeviceError, ModelError, SettingsError
 from nimble_worker.checkpoints.tensors import RandomCheckpoint
 from nimble_worker.engine import cuda_driver
-from nimble_worker.families.registry import architecture_from, precision_for
+from nimble_worker.families.registry import family_from
 from nimble_worker.store.cards import find_card
 from tests import tiny_models
 from tests.reference_jobs import TICKET
@@ -129,7 +129,7 @@ def test_pull_overwrites_nothing(exported, tiny_qwen):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: edit_json(f / "config.json", model_type="bert"), "'bert' is not one of llama"),
+        (lambda f: edit_json(f / "config.json", model_type="mamba"), "'mamba' is not one of .*llama"),
         (lambda f: edit_json(f / "config.json", hidden_act="gelu"), "hidden_act"),
         (lambda f: edit_json(f / "config.json", rope_scaling={"type": "yarn"}), "rope_type"),
         (lambda f: edit_json(f / "config.json", quantization_config={"bits": 4}), "quantized"),
@@ -198,7 +198,7 @@ def test_no_part_of_an_adapter_is_left_out_in_silence(tiny_qwen, tmp_path, optio
     ],
 )
 def test_small_models_run_from_fp32_and_large_ones_stay_in_16_bits(model, device, precision):
-    assert precision_for(architecture_from(find_card(model).config), device, "auto") == precision
+    assert family_from(find_card(model).config).target(device, "auto", ()).precision == precision
 
 
 def test_nimble_s_card_describes_the_published_number_of_parameters():
@@ -216,5 +216,5 @@ def test_nimble_s_card_describes_the_published_number_of_parameters():
             self.total += int(np.prod(shape))
             return np.zeros(shape, np.float32)
 
-    architecture_from(find_card("nimble").config).read(checkpoint := Counting())
+    family_from(find_card("nimble").config).read(checkpoint := Counting())
     assert checkpoint.total == 8_953_803_264

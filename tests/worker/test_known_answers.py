@@ -4,6 +4,7 @@ import logging
 import tempfile
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,10 +17,10 @@ from nimble_worker.core.settings import ModelSettings
 from nimble_worker.doctor import gpu
 from nimble_worker.engine import operator_samples
 from nimble_worker.engine.operator_samples import OperatorSamples
-from nimble_worker.families.miniature import Miniature, MiniatureCheckpoint
-from nimble_worker.families.registry import architecture_from
+from nimble_worker.families import registry
+from nimble_worker.families.miniature import MiniatureCheckpoint, target_of
+from nimble_worker.families.registry import family_from
 from nimble_worker.graph.builder import GraphBuilder, Target
-from nimble_worker.store.build import graphs_for
 from nimble_worker.worker import known_answers
 from nimble_worker.worker.known_answers import TOLERANCE, check_miniature, check_operators
 from tests import tiny_lfm2, tiny_models
@@ -45,9 +46,18 @@ VARIANTS = CONFIGS | {
 NO_ARITHMETIC = {"Cast", "Concat", "Gather", "GatherND", "Max", "Min", "Reshape", "Shape", "Split", "Sub"}
 
 
-def cuda_graphs(architecture, checkpoint, target):
-    builders = graphs_for(architecture, checkpoint, target, range(2), 64)
+def cuda_graphs(family, checkpoint, target):
+    builders = family.graphs(checkpoint, target, range(2), 64)
     return [builder.finish().graph for builder in builders.values()]
+
+
+class Miniature(NamedTuple):
+    family: object
+    target: Target
+
+
+def read_off(graphs):
+    return Miniature(registry.miniature_of(graphs), target_of(graphs))
 
 
 def operators(graphs):
@@ -58,7 +68,7 @@ def operators(graphs):
 def miniature_of(name, precision="fp16"):
     """Read off the real CUDA graph, so call it before the stand-in is installed."""
     target = Target("cuda", precision, ("exact-norm",))
-    return Miniature.of(*cuda_graphs(architecture_from(CONFIGS[name]), RandomCheckpoint(), target))
+    return read_off(cuda_graphs(family_from(CONFIGS[name]), RandomCheckpoint(), target))
 
 
 def alter(monkeypatch, change):
@@ -100,10 +110,10 @@ def rounding_to(dtype):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_miniature_has_every_operator_of_the_model(name, precision, tunings):
     config = VARIANTS[name] | {"num_hidden_layers": 4} if name == "nimble" else VARIANTS[name]
-    graphs = cuda_graphs(architecture_from(config), RandomCheckpoint(), Target("cuda", precision, tunings))
-    miniature = Miniature.of(*graphs)
+    graphs = cuda_graphs(family_from(config), RandomCheckpoint(), Target("cuda", precision, tunings))
+    miniature = read_off(graphs)
 
-    small = cuda_graphs(miniature.architecture, MiniatureCheckpoint(), miniature.target)
+    small = cuda_graphs(miniature.family, MiniatureCheckpoint(), miniature.target)
 
     assert miniature.target.precision == precision
     for own, tiny in zip(graphs, small, strict=True):
@@ -111,12 +121,12 @@ def test_the_miniature_has_every_operator_of_the_model(name, precision, tunings)
 
 
 def test_the_miniature_has_the_heads_of_the_model():
-    nimble, tower = miniature_of("nimble").architecture, miniature_of("lfm2-vl").architecture.vision_config
+    nimble, tower = miniature_of("nimble").family, miniature_of("lfm2-vl").family.vision_config
     assert (nimble.head_size, nimble.linear_key_head_dim, nimble.linear_value_head_dim) == (256, 128, 128)
     assert len(nimble.rope_parameters.frequencies(256)) == 32
     assert nimble.num_attention_heads // nimble.num_key_value_heads == 4
     assert tower.hidden_size // tower.num_attention_heads == 72
-    assert miniature_of("flan-t5-base").architecture.d_kv == 64
+    assert miniature_of("flan-t5-base").family.d_kv == 64
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -124,7 +134,7 @@ def test_the_miniature_has_the_heads_of_the_model():
 def test_a_device_that_rounds_every_result_to_fp16_passes_with_room_to_spare(monkeypatch, name, precision):
     miniature = miniature_of(name, precision)
     alter(monkeypatch, rounding_to(np.float16))
-    error = check_miniature(miniature, DEVICE, frozenset())
+    error = check_miniature(*miniature, DEVICE, frozenset())
     print(f"{name} in {precision}: {error:.4f}")
     assert 0 < error < TOLERANCE / 5
 
@@ -132,13 +142,13 @@ def test_a_device_that_rounds_every_result_to_fp16_passes_with_room_to_spare(mon
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_device_on_which_any_one_operator_computes_nothing_fails_by_far(monkeypatch, name):
     miniature, errors = miniature_of(name), {}
-    kinds = operators(cuda_graphs(miniature.architecture, MiniatureCheckpoint(), miniature.target))
+    kinds = operators(cuda_graphs(miniature.family, MiniatureCheckpoint(), miniature.target))
     monkeypatch.setattr(known_answers, "TOLERANCE", float("inf"))
     # T5's Add and Mul also make shapes, so there the run fails outright.
     for kind in sorted(kinds - NO_ARITHMETIC - ({"Add", "Mul"} if name == "flan-t5-base" else set())):
         with monkeypatch.context() as patch:
             alter(patch, zeroing(kind))
-            errors[kind] = check_miniature(miniature, DEVICE, frozenset())
+            errors[kind] = check_miniature(*miniature, DEVICE, frozenset())
     print(f"{name}: {min(errors.values()):.2f} with {min(errors, key=errors.get)}")
     assert min(errors.values()) > 5 * TOLERANCE, errors
 
@@ -153,15 +163,15 @@ def test_a_device_whose_branches_lose_the_prefix_s_state_fails(monkeypatch, name
 
     alter(monkeypatch, forgetting)
     with pytest.raises(DeviceError, match="failed the known-answer test"):
-        check_miniature(miniature, DEVICE, frozenset())
+        check_miniature(*miniature, DEVICE, frozenset())
 
 
 def test_a_right_device_passes_for_a_folder_that_was_built_without_exact_norm(monkeypatch):
-    graphs = cuda_graphs(architecture_from(CONFIGS["nimble"]), RandomCheckpoint(), Target("cuda", "fp16"))
-    miniature = Miniature.of(*graphs)
+    graphs = cuda_graphs(family_from(CONFIGS["nimble"]), RandomCheckpoint(), Target("cuda", "fp16"))
+    miniature = read_off(graphs)
     cuda_stand_in.install(monkeypatch)
     assert miniature.target.tunings == ()
-    assert check_miniature(miniature, DEVICE, frozenset()) < TOLERANCE / 5
+    assert check_miniature(*miniature, DEVICE, frozenset()) < TOLERANCE / 5
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
@@ -175,13 +185,13 @@ def test_an_answer_that_is_not_a_number_fails(monkeypatch):
     miniature = miniature_of("llama")
     alter(monkeypatch, lambda graph, kind, value: graph.op("Sqrt", value) if kind == "Gemm" else value)
     with pytest.raises(DeviceError, match="are not all numbers"):
-        check_miniature(miniature, DEVICE, frozenset())
+        check_miniature(*miniature, DEVICE, frozenset())
 
 
 def test_a_missing_temporary_folder_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.raises(DeviceError, match="TMPDIR"):
-        check_miniature(miniature_of("llama"), DEVICE, frozenset())
+        check_miniature(*miniature_of("llama"), DEVICE, frozenset())
 
 
 def test_doctor_passes_a_right_device_and_downloads_nothing(monkeypatch, tmp_path):

@@ -57,15 +57,15 @@ class TiledPicture:
 class TiledPictures:
     """Pillow is needed for the first image, not before: the model answers jobs of text without it."""
 
-    def __init__(self, sight: ImageConfig, tokenizer: Tokenizer) -> None:
-        self._tiling = sight.tiling
-        self._image = _marker(tokenizer, IMAGE_TOKEN, sight.image_token_id)
-        self._start = _marker(tokenizer, "<|image_start|>", sight.image_start_token_id)
-        self._end = _marker(tokenizer, "<|image_end|>", sight.image_end_token_id)
-        self._thumbnail = _marker(tokenizer, "<|img_thumbnail|>", sight.image_thumbnail_token_id)
+    def __init__(self, config: ImageConfig, tokenizer: Tokenizer) -> None:
+        self._tiling = config.tiling
+        self._image = _marker(tokenizer, IMAGE_TOKEN, config.image_token_id)
+        self._start = _marker(tokenizer, "<|image_start|>", config.image_start_token_id)
+        self._end = _marker(tokenizer, "<|image_end|>", config.image_end_token_id)
+        self._thumbnail = _marker(tokenizer, "<|img_thumbnail|>", config.image_thumbnail_token_id)
         self._place_markers = {
             (row, column): tokenizer.encode_template(f"<|img_row_{row + 1}_col_{column + 1}|>")
-            for row, column in {place for grid in sight.tiling.grids() for place in _places(*grid)}
+            for row, column in {place for grid in config.tiling.grids() for place in _places(*grid)}
         }
 
     @property

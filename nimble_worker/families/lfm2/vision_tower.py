@@ -13,9 +13,8 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 from nimble_worker.checkpoints.tensors import Checkpoint, Matrix
 from nimble_worker.core.errors import ModelError
+from nimble_worker.families.family import VISION_WEIGHTS_FILE
 from nimble_worker.graph.builder import GraphBuilder, Target
-
-VISION_WEIGHTS_FILE = "vision.bin"
 
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 

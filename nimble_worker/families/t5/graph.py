@@ -4,11 +4,11 @@ The decoder's inputs are the tree's nodes, so replies that begin alike share tha
 cross-attention keys and values are computed once for all of them.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nimble_worker.checkpoints.tensors import Checkpoint, Floats, Matrix
 from nimble_worker.graph.builder import GraphBuilder, Target
@@ -23,6 +23,8 @@ class T5Config(BaseModel):
     num_layers: PositiveInt
     num_decoder_layers: PositiveInt | None = None
     feed_forward_proj: Literal["gated-gelu", "relu"] = "relu"
+    dense_act_fn: Literal["relu", "gelu_new", "gelu_pytorch_tanh"] | None = None
+    is_gated_act: bool | None = None
     layer_norm_epsilon: PositiveFloat = 1e-6
     relative_attention_num_buckets: PositiveInt = 32
     relative_attention_max_distance: PositiveInt = 128
@@ -30,9 +32,15 @@ class T5Config(BaseModel):
     scale_decoder_outputs: bool | None = None
     decoder_start_token_id: NonNegativeInt = 0
 
-    @property
-    def rough_parameters(self) -> int:
-        return 28 * self.d_model**2 * self.num_layers
+    @model_validator(mode="after")
+    def _mlp_is_as_named(self) -> Self:
+        """In transformers, these two outrank `feed_forward_proj`."""
+        is_gated = self.feed_forward_proj != "relu"
+        if self.is_gated_act not in (None, is_gated) or (
+            self.dense_act_fn and is_gated == (self.dense_act_fn == "relu")
+        ):
+            raise ValueError(f"dense_act_fn and is_gated_act must agree with {self.feed_forward_proj}")
+        return self
 
 
 def build_t5(config: T5Config, checkpoint: Checkpoint, target: Target) -> GraphBuilder:

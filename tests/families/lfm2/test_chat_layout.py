@@ -57,7 +57,7 @@ def test_questions_share_one_prefix_and_do_not_move_each_other(layout):
     job = replace(job_from(TICKET), images=cases.job_with(WIDE).images)
     (together,) = layout.plan(job).trees
     assert len(together.tiles) == 1
-    assert (together.prefix[: together.opening],) == layout.openings
+    assert (together.prefix[: together.cached_tokens],) == layout.cached_prefixes
     for question, branch in zip(job.questions, together.branches, strict=True):
         (alone,) = layout.plan(replace(job, questions=(replace(question, id="other"),))).trees
         assert (alone.prefix, alone.branches) == (together.prefix, (branch,))

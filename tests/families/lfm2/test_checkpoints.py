@@ -12,7 +12,7 @@ from nimble_worker.bench.local import LocalSubject
 from nimble_worker.bench.workload import TokenWorkload
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.settings import model_settings
-from nimble_worker.families.registry import architecture_from, precision_for
+from nimble_worker.families.registry import family_from
 from nimble_worker.graph.builder import Target
 from nimble_worker.store.cache import export_build
 from nimble_worker.store.recipe import recipe_for
@@ -80,10 +80,8 @@ def fingerprint(folder):
     ],
 )
 def test_a_config_gives_the_width_of_the_mlp_and_the_precision(settings, mlp_size, precision):
-    config = architecture_from(
-        {"model_type": "lfm2", "vocab_size": 65536, "num_attention_heads": 16, **settings}
-    )
-    assert (config.mlp_size, precision_for(config, "cpu", "auto")) == (mlp_size, precision)
+    config = family_from({"model_type": "lfm2", "vocab_size": 65536, "num_attention_heads": 16, **settings})
+    assert (config.mlp_size, config.target("cpu", "auto", ()).precision) == (mlp_size, precision)
 
 
 def test_a_config_as_transformers_5_writes_it_is_read(tmp_path):
@@ -203,6 +201,6 @@ def test_bench_builds_random_weights_from_the_config_alone(checkpoint):
     with subject.built(ignore_progress, random_weights=True) as built, subject.loaded(built) as (prepare, _):
         (rows,) = prepare(0)()
         subject.floor(built)(0)()
-    assert built.graph.prefill_tokens == 256
+    assert built.spec.prefill_tokens == 256
     assert len(rows) == 2
     assert np.isfinite(rows).all()

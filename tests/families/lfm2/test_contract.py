@@ -6,6 +6,7 @@ import pytest
 from nimble_worker import Classifier
 from nimble_worker.checkpoints.sources import FolderSource
 from nimble_worker.core.errors import CorruptModelError, ModelError
+from nimble_worker.families.family import ModelFiles
 from nimble_worker.families.lfm2.contract import Lfm2Contract, read_contract
 from nimble_worker.families.lfm2.tiling import Tiling
 from nimble_worker.prompts.chat import SYSTEM_PROMPT, Frame
@@ -47,7 +48,7 @@ def folder(tmp_path):
 def contract_with(folder, files, config=tiny_lfm2.VL_CONFIG):
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    return read_contract(FolderSource(folder), config)
+    return read_contract(ModelFiles(FolderSource(folder)), config)
 
 
 def test_the_published_card_fits_a_checkpoint_of_its_shapes(folder, shared):

@@ -11,10 +11,11 @@ import pytest
 from nimble_worker import Classifier, ScoringError
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.settings import model_settings
-from nimble_worker.engine import images, memory
+from nimble_worker.engine import memory
 from nimble_worker.engine.devices import choose_device
-from nimble_worker.engine.lanes import Engine, Graph
+from nimble_worker.engine.lanes import Engine
 from nimble_worker.engine.session import Session
+from nimble_worker.families.lfm2 import tower_runner
 from nimble_worker.graph.builder import GraphBuilder
 from nimble_worker.prompts.plan import Plan
 from nimble_worker.store.resolve import open_model
@@ -52,7 +53,7 @@ def runs(monkeypatch):
 
 
 def read(model, plan, **changes):
-    with closing(Engine(replace(Graph.of(model), **changes), choose_device("cpu"))) as engine:
+    with closing(Engine(replace(model.spec, **changes), choose_device("cpu"))) as engine:
         return np.array(engine.run(plan))
 
 
@@ -140,7 +141,7 @@ def test_the_tiny_checkpoint_would_show_positions_resized_without_antialiasing(f
         places = (np.arange(size) + 0.5) * cells / size - 0.5
         return np.array([np.interp(places, range(cells), cell) for cell in np.eye(cells)], np.float32).T
 
-    monkeypatch.setattr(images, "resize_shares", plain_bilinear)
+    monkeypatch.setattr(tower_runner, "resize_shares", plain_bilinear)
     with Classifier(folders["vision"], device="cpu") as classifier:
         assert gap_to_transformers(classifier, "vision", "one image") < 1e-3, "stretching needs none"
         assert gap_to_transformers(classifier, "vision", "a strip") > 0.01

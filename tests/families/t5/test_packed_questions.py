@@ -2,9 +2,9 @@
 
 from nimble_worker import Classifier
 from nimble_worker.engine.session import Session
-from nimble_worker.engine.tries import Trie, runs_of
-from nimble_worker.store import build
-from nimble_worker.store.build import build_packed_t5
+from nimble_worker.families.t5 import family
+from nimble_worker.families.t5.packed_graph import build_packed_t5
+from nimble_worker.families.t5.tries import Trie, runs_of
 from tests.reference_jobs import JOBS
 from tests.support import REFERENCE, largest_gap, logits_of
 
@@ -26,7 +26,7 @@ def test_a_run_is_bounded_however_many_questions_there_are():
 
 def test_the_packed_wiring_gives_the_logits_of_transformers(tiny_t5, tmp_path, monkeypatch):
     """With fp32 products, where a leak between questions cannot hide in the rounding."""
-    monkeypatch.setattr(build, "build_t5", build_packed_t5)
+    monkeypatch.setattr(family, "build_t5", build_packed_t5)
     run, trees_a_run = Session.run, []
 
     def counted(session, feed, interrupt):

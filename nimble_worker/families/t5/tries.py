@@ -1,4 +1,4 @@
-"""An encoder-decoder's trees as the arrays that its graph takes. A tree's branches become one trie."""
+"""T5's trees as the arrays that its graph takes. A tree's branches become one trie."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ def pack_one(prompt: Tokens, trie: Trie) -> Arrays:
 
 
 def pack_together(prompts: Sequence[Tokens], tries: Sequence[Trie]) -> Arrays:
-    """For the graph of `t5_packed`."""
+    """For `packed_graph`."""
     token_rows, has_token = _slots([len(prompt) for prompt in prompts])
     node_rows, has_node = _slots([trie.nodes for trie in tries])
     depths = np.zeros(has_node.shape, np.int64)
