@@ -4,6 +4,7 @@
     python scripts/record_release.py ../released
 
 Run it only to pin something more. A test that fails there is mended in the package.
+Each run gives the same bytes, except in out.xlsx: openpyxl stamps a workbook with the time of writing.
 """
 
 # The imports of nimble_worker name the modules of that commit, which need not exist here.
