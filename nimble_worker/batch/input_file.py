@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.logs import log
 from nimble_worker.core.text_files import check_decodes, detect_encoding, user_path
 
 _BLOCK_BYTES = 2**13
@@ -64,8 +63,6 @@ class InputFile:
         remedy = "mend it, or name its encoding with --encoding"
         name = self._given_encoding or detect_encoding(self._blocks(), self.name, remedy)
         check_decodes(self._blocks(), name, self.name, remedy)
-        if not (self._given_encoding or name.startswith(("utf", "ascii"))):
-            log.info(f"the input is not UTF-8, and is read as {name}; --encoding names another")
         return "utf-8-sig" if name == "utf-8" and self.head.startswith(codecs.BOM_UTF8) else name
 
     def text(self, newline: str | None) -> TextIO:

@@ -8,10 +8,13 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# What Windows saves in. Each further candidate is one more that a short Western file can be taken for.
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "cp949", "gb18030")
+# What Windows saves in. Each further candidate is one more that a short Western file can be taken for,
+# as French is for Hebrew's cp1255.
+_SINGLE_BYTE = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256")
+_CODE_PAGES = (*_SINGLE_BYTE, "cp932", "cp949", "gb18030", "big5hkscs")
 _PLAIN_ASCII = re.compile(rb"[\x01-\x7f]*")
 _SAMPLE_BLOCKS = 4
 
@@ -50,7 +53,10 @@ def detect_encoding(blocks: Iterable[bytes], source: str, remedy: str) -> str:
     )["encoding"]
     if encoding is None:
         raise SettingsError(f"{source} is not text: not UTF-8, nor in another usual encoding; {remedy}")
-    return encoding
+    if encoding in _CODE_PAGES:
+        log.warning(f"{source} is not UTF-8, and is read as {encoding}; if that is wrong, {remedy}")
+    # Of a sample, "ascii" says nothing of what follows it.
+    return "utf-8" if encoding == "ascii" else encoding
 
 
 def check_decodes(blocks: Iterable[bytes], encoding: str, source: str, remedy: str) -> None:

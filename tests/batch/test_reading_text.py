@@ -97,6 +97,9 @@ def test_any_cells_that_a_csv_writer_wrote_come_back(tmp_path_factory, cells, de
         ("ru.csv", "text\nПляж\n".encode("cp1251"), ["Пляж"]),
         ("ja.csv", "text\nこんにちは\n".encode("sjis"), ["こんにちは"]),
         ("pl.csv", "text\nProszę o zwrot pieniędzy\n".encode("cp1250"), ["Proszę o zwrot pieniędzy"]),
+        ("el.csv", "text\n1 Καθυστέρηση\n".encode("cp1253"), ["1 Καθυστέρηση"]),
+        ("zh.csv", "text\n我的包裹沒有到\n".encode("big5"), ["我的包裹沒有到"]),
+        ("padded.csv", f"text\na\0\n{'b' * 40_000}\né\n", ["a\0", "b" * 40_000, "é"]),
         ("colours.txt", "\x1b[31mfailed\x1b[0m\n", ["\x1b[31mfailed\x1b[0m"]),
         ("boundary.txt", "a" * (2**13 - 1) + "é", ["a" * (2**13 - 1) + "é"]),
         ("huge.csv", f"id,text\n1,{'a' * 300_000}\n", ["a" * 300_000]),
@@ -172,12 +175,25 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, co
         read(saved(tmp_path, name, content))
 
 
-def test_a_guessed_code_page_is_logged_and_the_flag_overrides_it(tmp_path, caplog):
-    caplog.set_level("INFO", "nimble_worker")
+@pytest.mark.parametrize("word", ["naïve", "½ price", "à bientôt", "mañana", "José", "€5"])
+def test_one_western_word_among_english_rows_is_not_taken_for_another_alphabet(tmp_path, word):
+    content = f"text\nMy parcel has not arrived and I want a refund\nPlease call back about {word}\n"
+    assert read(saved(tmp_path, "a.csv", content.encode("cp1252")))[1][1].endswith(word)
+
+
+def test_a_question_file_in_a_guessed_code_page_gets_a_warning(tmp_path, caplog):
+    asked = '{"q": {"type": "noul", "instructions": "Größe “ok”?"}}'
+    load_questions(saved(tmp_path, "q.json", asked))
+    assert not caplog.text
+    load_questions(saved(tmp_path, "q.json", asked.encode("cp1252")))
+    assert "q.json is not UTF-8, and is read as cp1252" in caplog.text
+
+
+def test_a_guessed_code_page_gets_a_warning_and_the_flag_overrides_it(tmp_path, caplog):
     path = saved(tmp_path, "a.csv", "text\ncafé\n".encode("mac_roman"))
     assert (read(path, encoding="mac_roman")[0][1], caplog.text) == ("café", "")
     read(path)
-    assert "--encoding names another" in caplog.text
+    assert "name its encoding with --encoding" in caplog.text
     with pytest.raises(SettingsError, match=r"not UTF-8 \(line 2\)"):
         read(path, encoding="utf8")
 
