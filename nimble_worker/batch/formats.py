@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import IO
 
 from nimble_worker.batch.columns import quoted
-from nimble_worker.batch.extras import require_extra
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.row_results import RowResult, flat_columns, output_names
-from nimble_worker.batch.table import Table
+from nimble_worker.batch.table import BINARY_FORMATS, Table, require_library
 from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
@@ -23,10 +22,9 @@ def format_name(given: str | None, path: Path | None) -> str:
         if given:
             raise SettingsError(f"--output-format: expected one of {known}")
         raise SettingsError(f"--output: end its name in one of {known}, or give --output-format")
-    if name in ("xlsx", "parquet"):
-        if path is None:
-            raise SettingsError(f"{name} is written only to a file; name one with --output")
-        require_extra("excel" if name == "xlsx" else "parquet")
+    if name in BINARY_FORMATS and path is None:
+        raise SettingsError(f"{name} is written only to a file; name one with --output")
+    require_library(name)
     return name
 
 
@@ -35,7 +33,7 @@ class OutputFormat:
 
     def __init__(self, name: str, jobs: RowJobs, *, to_file: bool) -> None:
         self.name, self._table = name, jobs.table
-        self.is_built_at_the_end = name in ("xlsx", "parquet")
+        self.is_built_at_the_end = name in BINARY_FORMATS
         self._added = flat_columns(jobs.questions)
         if jobs.logits and name != "jsonl":
             raise SettingsError("--logits needs JSON Lines as the output")

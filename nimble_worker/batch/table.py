@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from nimble_worker.batch.columns import TEXT_COLUMN, find_column, missing_column
-from nimble_worker.batch.extras import require_extra
 from nimble_worker.batch.input_file import InputFile, ReadOptions, open_input
 from nimble_worker.batch.readers import records
 from nimble_worker.batch.readers.delimited import is_delimited, read_delimited
@@ -23,6 +23,8 @@ _BY_SUFFIX = {
     **dict.fromkeys((".tsv", ".tab"), "csv"),
     ".ndjson": "jsonl",
 }
+# With the package's extra for each, and the library that it installs.
+BINARY_FORMATS = {"xlsx": ("excel", "openpyxl"), "parquet": ("parquet", "pyarrow")}
 _BY_MAGIC = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 # A NUL that ends a cell is only padding.
@@ -103,8 +105,15 @@ def open_table(
     with open_input(source, options.encoding) as file:
         format = _detect_format(file, options, wanted)
         _refuse_unused_flags(options, format, file.name)
-        reader = _reader(file, format, options, wanted)
-        yield Table(file, options, format, reader)
+        require_library(format)
+        yield Table(file, options, format, _reader(file, format, options, wanted))
+
+
+def require_library(format: str) -> None:
+    if format in BINARY_FORMATS:
+        extra, library = BINARY_FORMATS[format]
+        if find_spec(library) is None:
+            raise SettingsError(f"{extra.title()} files need {library}: pip install 'nimble-worker[{extra}]'")
 
 
 def _detect_format(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> str:
@@ -117,7 +126,7 @@ def _detect_format(file: InputFile, options: ReadOptions, wanted: Sequence[str])
             f"{file.name} is an old .xls workbook, or has a password; save it as .xlsx or CSV"
         )
     named = _BY_MAGIC.get(file.head[:4]) or _BY_SUFFIX.get(file.suffix)
-    if named in ("xlsx", "parquet"):
+    if named in BINARY_FORMATS:
         return named
     with file.text(newline=None) as text:
         start = text.read(4096)
@@ -153,12 +162,10 @@ def _refuse_unused_flags(options: ReadOptions, format: str, name: str) -> None:
 def _reader(file: InputFile, format: str, options: ReadOptions, wanted: Sequence[str]) -> Reader:
     match format:
         case "xlsx":
-            require_extra("excel")
             from nimble_worker.batch.readers.excel import read_excel
 
             return read_excel(file, options, wanted)
         case "parquet":
-            require_extra("parquet")
             from nimble_worker.batch.readers.parquet import Parquet
 
             return Parquet(file)

@@ -1,7 +1,6 @@
 """An answer beside its label: what every figure is computed from."""
 
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from nimble_worker.batch.rows import clipped
+from nimble_worker.batch.rows import as_text, clipped
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.job import Job, Question
 from nimble_worker.evaluation.labels import option_name
@@ -42,7 +41,7 @@ class Source:
 
     @classmethod
     def of(cls, file: str, row: int, job: Job, image_names: Sequence[str] = ()) -> "Source":
-        text = job.state if isinstance(job.state, str) else json.dumps(job.state, ensure_ascii=False)
+        text = as_text(job.state)
         digest = hashlib.sha256(" ".join(text.casefold().split()).encode())
         for image in job.images:
             digest.update(image.data)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
@@ -56,7 +57,7 @@ def figures_of(answers: Sequence[Graded]) -> Figures:
         answers=count,
         accuracy=right / count,
         accuracy_interval=wilson_interval(right, count),
-        log_loss=math.fsum(map(loss_of, answers)) / count,
+        log_loss=fmean(map(loss_of, answers)),
         calibration_error=math.fsum(b.answers * abs(b.accuracy - b.probability) for b in bins) / count,
         calibration_noise=math.sqrt(2 / math.pi) * deviations / count,
     )
@@ -99,20 +100,17 @@ def binomial_tail(most: int, count: int, chance: float) -> float:
 
 def brier_score(answers: Sequence[Graded]) -> float:
     """Summed over the options. With two it is halved, which gives the usual score of a yes or no."""
-    total = 0.0
-    for answer in answers:
-        squares = float(
-            answer.probabilities @ answer.probabilities - 2 * answer.probabilities[answer.label] + 1
-        )
-        total += squares / 2 if len(answer.probabilities) == 2 else squares
-    return total / len(answers)
+    return fmean(map(_squared_error, answers))
+
+
+def _squared_error(answer: Graded) -> float:
+    shares = answer.probabilities
+    return float(shares @ shares - 2 * shares[answer.label] + 1) / (2 if len(shares) == 2 else 1)
 
 
 def mean_absolute_error(answers: Sequence[Graded]) -> float:
     """Of the expected level, which is what an answer's `score` holds."""
-    return math.fsum(abs(a.probabilities @ np.arange(len(a.probabilities)) - a.label) for a in answers) / len(
-        answers
-    )
+    return fmean(abs(a.probabilities @ np.arange(len(a.probabilities)) - a.label) for a in answers)
 
 
 def confusion_of(answers: Sequence[Graded]) -> Confusion:
@@ -134,5 +132,4 @@ def macro_f1(confusion: Confusion) -> float:
     for label, decisions in confusion.counts.items():
         occurrences[label] += sum(decisions.values())
         occurrences.update(decisions)
-    scores = [2 * confusion.counts.get(key, {}).get(key, 0) / count for key, count in occurrences.items()]
-    return math.fsum(scores) / len(scores)
+    return fmean(2 * confusion.counts.get(key, {}).get(key, 0) / count for key, count in occurrences.items())

@@ -1,9 +1,8 @@
 """An evaluation as one HTML page, with no script and nothing to fetch."""
 
-import json
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from nimble_worker.batch.rows import as_text
 from nimble_worker.evaluation import charts, wording
 from nimble_worker.evaluation.evaluation import Evaluation
 
@@ -19,10 +18,6 @@ def render_page(evaluation: Evaluation) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": wording.percent, "span": wording.span, "content": _content}
+    environment.filters |= {"percent": wording.percent, "span": wording.span, "content": as_text}
     template = environment.get_template("report.html")
     return template.render(evaluation=evaluation, wording=wording, charts=charts)
-
-
-def _content(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -163,7 +163,7 @@ def test_parquet_output_gives_a_column_the_type_that_holds_all_its_cells(batch):
 
 @pytest.mark.parametrize(("name", "extra"), [("out.xlsx", "excel"), ("out.parquet", "parquet")])
 def test_a_missing_library_is_named_before_any_row_is_scored(batch, monkeypatch, name, extra):
-    monkeypatch.setattr("nimble_worker.batch.extras.find_spec", lambda library: None)
+    monkeypatch.setattr("nimble_worker.batch.table.find_spec", lambda library: None)
     done = batch("-", "-o", name, stdin=b"a\n")
     assert (done.status, batch.scorer.jobs) == (2, [])
     assert f"nimble-worker[{extra}]" in done.stderr

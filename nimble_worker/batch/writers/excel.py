@@ -23,6 +23,7 @@ from nimble_worker.core.logs import log
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_LENGTH = 1_048_576, 16_384, 32_767
 _MAX_DIGITS = 15
+_INSTEAD = "write CSV, JSON Lines or Parquet"
 # What XML cannot hold or would turn into a line feed, and text that looks like the escape for it.
 _ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPE_LENGTH = len("_x0000_")
@@ -30,11 +31,12 @@ _ESCAPE_LENGTH = len("_x0000_")
 
 def check_fits(table: Table, added: int) -> None:
     """Before any row is scored."""
-    instead = "write CSV, JSON Lines or Parquet"
     if table.total >= _MAX_ROWS:
-        raise SettingsError(f"a sheet holds {_MAX_ROWS - 1} rows, and the input has {table.total}; {instead}")
+        raise SettingsError(
+            f"a sheet holds {_MAX_ROWS - 1} rows, and the input has {table.total}; {_INSTEAD}"
+        )
     if (columns := sum(_widths(table).values()) + added) > _MAX_COLUMNS:
-        raise SettingsError(f"a sheet holds {_MAX_COLUMNS} columns, and this needs {columns}; {instead}")
+        raise SettingsError(f"a sheet holds {_MAX_COLUMNS} columns, and this needs {columns}; {_INSTEAD}")
 
 
 def write(
@@ -125,7 +127,7 @@ def _cell(sheet: Any, value: object, font: Font | None = None) -> object:
         return value
     text = value.encode(errors="backslashreplace").decode()
     if _stored_length(text) > _MAX_CELL_LENGTH:
-        raise SettingsError(f"{quoted(text)} is too long for a cell; write CSV, JSON Lines or Parquet")
+        raise SettingsError(f"{quoted(text)} is too long for a cell; {_INSTEAD}")
     cell = WriteOnlyCell(sheet, _escaped(text))
     cell.data_type = "s"
     if text.startswith(("=", "+", "-", "@")):
