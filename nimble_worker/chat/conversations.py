@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 
 from nimble_worker.chat.schemas import SchemaQuestions
 from nimble_worker.core.errors import InvalidJobError, Location
-from nimble_worker.core.image_fields import decoded, listed_images
-from nimble_worker.core.images import Image, within_limits
+from nimble_worker.core.images import Image, from_base64, within_limits
 from nimble_worker.core.job import Job, Question, check_size, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
@@ -126,9 +125,12 @@ def _turn(message: object, at: Location) -> _Turn:
         raise InvalidJobError(at, "must be an object with a role and a content")
     if message.get("audio"):
         raise InvalidJobError((*at, "audio"), _NOT_READ)
-    # Ollama's clients put images beside the content.
     parts = [*_parts(message.get("content"), (*at, "content"))]
-    parts += listed_images(message.get("images"), (*at, "images"))
+    # Ollama's clients put images beside the content.
+    if not isinstance(listed := message.get("images"), list | None):
+        raise InvalidJobError((*at, "images"), "must be a list of base64 strings")
+    for index, file in enumerate(listed or ()):
+        parts.append(Image(from_base64(file, (*at, "images", index)), (*at, "images", index)))
     # What an assistant said in place of content is part of the conversation too.
     parts += [
         json.dumps(message[key], ensure_ascii=False)
@@ -153,7 +155,7 @@ def _part(part: object, at: Location) -> str | Image:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "image_url" | "input_image", "image_url": {"url": url} | url}:
-            return Image(decoded(url, (*at, "image_url")), at)
+            return Image(from_base64(url, (*at, "image_url")), at)
         case {"type": "image_url" | "image" | "input_image"}:
             raise InvalidJobError(at, 'must be {"type": "image_url", "image_url": {"url": "data:..."}}')
     raise InvalidJobError(at, _NOT_READ)

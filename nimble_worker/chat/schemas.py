@@ -16,7 +16,8 @@ from nimble_worker.chat.schema_values import (
 )
 from nimble_worker.core.answers import likeliest
 from nimble_worker.core.errors import InvalidJobError, Location
-from nimble_worker.core.job import MAX_JOB_SIZE, MAX_QUESTIONS, Kind, Option, Question
+from nimble_worker.core.job import MAX_JOB_SIZE, Kind, Option, Question
+from nimble_worker.core.job_schema import MAX_QUESTIONS
 from nimble_worker.core.result import Answer, NoulAnswer, Result
 
 _Fill = Callable[[Mapping[str, Answer]], Any]

@@ -1,6 +1,8 @@
 """A job's images, as the bytes of their files. Only a model that reads images decodes them."""
 
+import binascii
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,7 +14,12 @@ MAX_IMAGE_BYTES = 16 * 2**20
 # In base64 and beside the longest text, these still fit the 50 MiB of one of Paddler's frames.
 MAX_JOB_IMAGE_BYTES = 24 * 2**20
 
+SEND_CONTENT = "send the file's content, in base64 or a base64 data URI: no URL is fetched and no path read"
+
 _LONGEST_PATH_SHOWN = 200
+_DATA_URI = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+# A JPEG's base64 begins with a slash too.
+_URL_OR_PATH = re.compile(r"\s*(?:[a-z][a-z0-9+.-]{0,30}:|[~.\\]|/(?!9j/))", re.IGNORECASE)
 
 ImageFile = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -24,6 +31,28 @@ class Image:
     data: bytes = field(repr=False)
     location: Location
     placeholder: str | None = None
+
+    def to_base64(self) -> str:
+        text = binascii.b2a_base64(self.data, newline=False).decode()
+        return f"data:;base64,{text}" if _URL_OR_PATH.match(text) else text
+
+
+def from_base64(text: object, at: Location = ()) -> bytes:
+    """The file in base64 text, bare or in a data URI. Line breaks and missing padding are let pass.
+
+    Its sender may be on another machine, so a path or a URL is never opened.
+    """
+    if not isinstance(text, str):
+        raise InvalidJobError(at, f"must be a string; {SEND_CONTENT}")
+    if prefix := _DATA_URI.match(text):
+        text = text[prefix.end() :]
+    elif _URL_OR_PATH.match(text):
+        raise InvalidJobError(at, f"is a URL or a path; {SEND_CONTENT}")
+    try:
+        digits = text.encode("ascii").translate(None, b" \t\r\n")
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError:
+        raise InvalidJobError(at, f"is not valid base64; {SEND_CONTENT}") from None
 
 
 def local_images(files: Iterable[ImageFile] | ImageFile) -> tuple[Image, ...]:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nimble_worker.core.errors import InvalidJobError, SettingsError
-from nimble_worker.core.job import Question, questions_from, with_threshold
+from nimble_worker.core.job import Question, is_wrapped, questions_from
 from nimble_worker.core.strict_json import parse_json, plain_json
 from nimble_worker.core.text_files import read_text, user_path
-from nimble_worker.core.thresholds import threshold_in
 
 BUILT_IN = ("triage", "moderation", "sentiment")
 
@@ -26,7 +25,7 @@ def load_questions(name_or_path: str | Path) -> tuple[Question, ...]:
             f"questions: {given!r} is neither a readable file nor one of {', '.join(BUILT_IN)}{hint}"
         )
     try:
-        return _questions_in(parse_json(read_text(path), ("questions",)))
+        return questions_from(parse_json(read_text(path), ("questions",)))
     except InvalidJobError as error:
         raise SettingsError(f"{path}: {error}") from error
 
@@ -35,20 +34,8 @@ def questions_document(questions: Mapping[str, Any] | str | os.PathLike[str]) ->
     """A job's `questions`: those given, or the set that they name."""
     if isinstance(questions, str | os.PathLike):
         found = load_questions(questions if isinstance(questions, str) else Path(questions))
-    elif _is_wrapped(questions):
-        found = _questions_in(plain_json(questions))
+    elif is_wrapped(questions):
+        found = questions_from(plain_json(questions))
     else:
         return questions
     return {question.id: question.to_document() for question in found}
-
-
-def _questions_in(document: Any) -> tuple[Question, ...]:
-    if not _is_wrapped(document):
-        return questions_from(document)
-    return with_threshold(questions_from(document["questions"]), threshold_in(document))
-
-
-def _is_wrapped(document: object) -> bool:
-    """A set may stand as it does in a job: under "questions", beside a threshold."""
-    inner = document.get("questions") if isinstance(document, Mapping) else None
-    return isinstance(inner, Mapping) and not isinstance(inner.get("type"), str)

@@ -13,8 +13,7 @@ from pydantic_core import from_json
 
 from nimble_worker.core import errors
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError, UnavailableError
-from nimble_worker.core.image_fields import encoded_size
-from nimble_worker.core.job import Job, check_size, job_from
+from nimble_worker.core.job import Job, check_size, encoded_size, job_from
 from nimble_worker.core.result import Result
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.paddler.prompts import PIN_KEY

@@ -34,7 +34,7 @@ def create_app(backend: Backend, settings: Settings, access: Access) -> ASGIApp:
         "/v1/systemone",
         response_model=Result,
         responses=openapi.JOB_REFUSALS,
-        openapi_extra=openapi.taking(openapi.Job, openapi.JOB_WITH_FILES),
+        openapi_extra=openapi.JOB_REQUEST,
     )
     async def system_one(request: Request) -> Response:
         """Answer typed questions about a text, images, or both."""
@@ -44,7 +44,7 @@ def create_app(backend: Backend, settings: Settings, access: Access) -> ASGIApp:
         "/v1/chat/completions",
         response_model=openapi.ChatCompletion,
         responses={200: {"content": {"text/event-stream": {}}}} | openapi.JOB_REFUSALS,
-        openapi_extra=openapi.taking(openapi.ChatRequest),
+        openapi_extra=openapi.CHAT_REQUEST,
     )
     async def chat_completion(request: Request) -> Response:
         """Fill in a JSON schema about a conversation, or answer the job or text in its last user message."""

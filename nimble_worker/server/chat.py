@@ -12,12 +12,11 @@ from starlette.responses import Response
 from nimble_worker.chat.conversations import ChatJob, chat_job_from
 from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.image_fields import IMAGE_FIELDS
 from nimble_worker.core.job import Question, with_threshold
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
-from nimble_worker.core.thresholds import threshold_in
 from nimble_worker.server.bodies import Body
+from nimble_worker.server.chat_schema import ChatRequest
 from nimble_worker.server.errors import RequestError
 from nimble_worker.server.jobs import Call
 
@@ -25,42 +24,18 @@ from nimble_worker.server.jobs import Call
 def chat_call(body: Body, questions: Sequence[Question] | None) -> Call:
     if body.is_multipart:
         raise RequestError("unsupported_media_type", "this route takes JSON, with images as data URIs")
-    request = parse_json(body.data)
-    if not isinstance(request, dict):
-        raise InvalidJobError((), "must be an object with messages")
-    _refuse_what_needs_generation(request)
-    if stray := [key for key in IMAGE_FIELDS if request.get(key)]:
-        raise InvalidJobError(
-            stray[:1], "is not read here; put each image in a message, as an image_url part"
-        )
-    model, stream = request.get("model"), request.get("stream")
-    if not isinstance(model, str | None):
-        raise InvalidJobError(("model",), "must be a string")
-    if not isinstance(stream, bool | None):
-        raise InvalidJobError(("stream",), "must be true or false")
-    form = _form(request.get("response_format"))
-    exchange = chat_job_from(request.get("messages"), form=form, questions=questions)
-    asked = with_threshold(exchange.job.questions, threshold_in(request))
-    job = replace(exchange.job, questions=asked, model=exchange.job.model or model)
-    if not stream:
-        return Call(job, lambda result: _whole(exchange, result))
-    options = request.get("stream_options")
+    request = ChatRequest.checked(parse_json(body.data))
+    chat = chat_job_from(request.messages, form=_schema(request.response_format), questions=questions)
+    asked = with_threshold(chat.job.questions, request.threshold)
+    job = replace(chat.job, questions=asked, model=chat.job.model or request.model)
+    if not request.stream:
+        return Call(job, lambda result: _whole(chat, result))
+    options = request.stream_options
     with_usage = isinstance(options, dict) and options.get("include_usage") is True
-    return Call(job, lambda result: _streamed(exchange, result, with_usage))
+    return Call(job, lambda result: _streamed(chat, result, with_usage))
 
 
-def _refuse_what_needs_generation(request: dict[str, Any]) -> None:
-    """Sampling settings change nothing here and pass. These ask for a reply of another shape."""
-    for key in ("tools", "functions"):
-        if request.get(key):
-            raise InvalidJobError((key,), "are not supported; give the schema as response_format")
-    if request.get("n") not in (None, 1):
-        raise InvalidJobError(("n",), "must be 1, as the same request always gets the same answer")
-    if request.get("logprobs"):
-        raise InvalidJobError(("logprobs",), "are not supported; the reply's nimble field has probabilities")
-
-
-def _form(response_format: object) -> SchemaQuestions | None:
+def _schema(response_format: object) -> SchemaQuestions | None:
     match response_format:
         case None | {"type": "text" | "json_object"}:
             return None
@@ -72,34 +47,34 @@ def _form(response_format: object) -> SchemaQuestions | None:
     )
 
 
-def _whole(exchange: ChatJob, result: Result) -> Response:
-    message = {"role": "assistant", "content": exchange.reply(result), "refusal": None}
-    completion = _heading("chat.completion", result) | {
+def _whole(chat: ChatJob, result: Result) -> Response:
+    message = {"role": "assistant", "content": chat.reply(result), "refusal": None}
+    completion = _common_fields("chat.completion", result) | {
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}],
         "usage": _usage(result),
-        "nimble": exchange.with_warnings(result).model_dump(mode="json"),
+        "nimble": chat.with_warnings(result).model_dump(mode="json"),
     }
     return Response(json.dumps(completion), media_type="application/json")
 
 
-def _streamed(exchange: ChatJob, result: Result, with_usage: bool) -> Response:
+def _streamed(chat: ChatJob, result: Result, with_usage: bool) -> Response:
     """The answer comes all at once, so an error still has its own status."""
-    delta = {"role": "assistant", "content": exchange.reply(result)}
+    delta = {"role": "assistant", "content": chat.reply(result)}
     chunks: list[dict[str, Any]] = [
         {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
         {
             "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}],
-            "nimble": exchange.with_warnings(result).model_dump(mode="json"),
+            "nimble": chat.with_warnings(result).model_dump(mode="json"),
         },
     ]
     if with_usage:
         chunks.append({"choices": [], "usage": _usage(result)})
-    heading = _heading("chat.completion.chunk", result)
-    events = [*(json.dumps(heading | chunk) for chunk in chunks), "[DONE]"]
+    common = _common_fields("chat.completion.chunk", result)
+    events = [*(json.dumps(common | chunk) for chunk in chunks), "[DONE]"]
     return Response("".join(f"data: {event}\n\n" for event in events), media_type="text/event-stream")
 
 
-def _heading(kind: str, result: Result) -> dict[str, Any]:
+def _common_fields(kind: str, result: Result) -> dict[str, Any]:
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": kind,

@@ -1,87 +1,51 @@
 """A `multipart/form-data` body: the job in a part named `request`, and its images' files beside it."""
 
 import logging
-from dataclasses import dataclass, field
+from threading import Event
 
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from nimble_worker.core.errors import InvalidJobError
 from nimble_worker.core.images import MAX_IMAGES, Image
 from nimble_worker.core.job import Job, parse_job
 from nimble_worker.server.errors import RequestError
 
-_JOB_PART, _IMAGE_PARTS = "request", "images"
-
-# Its warnings quote the body.
-logging.getLogger("python_multipart").setLevel(logging.ERROR)
-
-
-@dataclass
-class _Part:
-    name: str | None = None
-    pieces: list[bytes] = field(default_factory=list)
+# It would log each malformed body, with some of its bytes.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 def multipart_job(body: bytes, content_type: str) -> Job:
     """Parts named `images` are the job's list of that name. Any other must be named by an asset."""
     listed: list[Image] = []
     named: dict[str, bytes] = {}
-    for part in _parts(body, content_type):
-        data = b"".join(part.pieces)
-        if part.name == _IMAGE_PARTS:
-            listed.append(Image(data, (_IMAGE_PARTS, len(listed))))
-        elif part.name is None or part.name in named:
+    ended = Event()
+
+    def add(part: Field | File) -> None:
+        name = (part.field_name or b"").decode(errors="replace")
+        data = part.file_object.getvalue() if isinstance(part, File) else part.value or b""  # type: ignore[union-attr]
+        if len(listed) + len(named) > MAX_IMAGES:
+            raise InvalidJobError((), f"has too many images; the limit is {MAX_IMAGES} a job")
+        if name == "images":
+            listed.append(Image(data, (name, len(listed))))
+        elif not name or name in named:
             raise _unreadable("has a part without a name, or two of one name")
         else:
-            named[part.name] = data
-    if _JOB_PART not in named:
-        raise _unreadable(f'has no part named "{_JOB_PART}", which holds the job as JSON')
-    return parse_job(named.pop(_JOB_PART), listed, named)
+            named[name] = data
 
-
-def _parts(body: bytes, content_type: str) -> list[_Part]:
-    parts: list[_Part] = []
-    key, value = bytearray(), bytearray()
-    is_whole = False
-
-    def begin() -> None:
-        if len(parts) > MAX_IMAGES:
-            raise InvalidJobError((), f"has too many images; the limit is {MAX_IMAGES} a job")
-        parts.append(_Part())
-
-    def end_header() -> None:
-        if key.lower() == b"content-disposition":
-            name = parse_options_header(bytes(value))[1].get(b"name", b"")
-            parts[-1].name = name.decode(errors="replace") or None
-        key.clear()
-        value.clear()
-
-    def finish() -> None:
-        nonlocal is_whole
-        is_whole = True
-
-    boundary = parse_options_header(content_type)[1].get(b"boundary")
-    if not boundary:
+    if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
         raise _unreadable("has no boundary in its Content-Type")
+    # Starlette's wrapper of this parser would decode parts as text, spool to disk and accept a cut body.
+    in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
     try:
-        parser = MultipartParser(
-            boundary,
-            {
-                "on_part_begin": begin,
-                "on_header_field": lambda data, start, end: key.extend(data[start:end]),
-                "on_header_value": lambda data, start, end: value.extend(data[start:end]),
-                "on_header_end": end_header,
-                "on_part_data": lambda data, start, end: parts[-1].pieces.append(data[start:end]),
-                "on_end": finish,
-            },
-        )
-        parser.write(body)
+        FormParser("multipart/form-data", add, add, ended.set, boundary, config=in_memory).write(body)
     except FormParserError:
-        raise _unreadable("is malformed") from None
-    if not is_whole:
+        raise _unreadable("is malformed, or has a part without a name") from None
+    if not ended.is_set():
         raise _unreadable("is cut off, or has another boundary than its Content-Type says")
-    return parts
+    if "request" not in named:
+        raise _unreadable('has no part named "request", which holds the job as JSON')
+    return parse_job(named.pop("request"), listed, named)
 
 
 def _unreadable(reason: str) -> RequestError:

@@ -1,176 +1,21 @@
-"""The shapes in the OpenAPI document.
-
-Request bodies are only described here. `decisions` checks them, by the same rules on every way in.
-"""
+"""The OpenAPI document, and the shapes of the replies in it."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from nimble_worker.core.images import MAX_IMAGES
-from nimble_worker.core.job import MAX_OPTIONS, MAX_QUESTIONS
+from nimble_worker.core.job_schema import Job
 from nimble_worker.core.result import Result
+from nimble_worker.server.chat_schema import ChatRequest
 from nimble_worker.server.errors import STATUSES
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, FINGERPRINT_PATTERN
 
 _COMPONENT = "#/components/schemas/{model}"
-_EXAMPLE_TEXT = "I was charged twice. Please send the money back."
-_EXAMPLE_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
-
-Content = str | dict[str, Any] | list[Any]
-Worded = Annotated[str, Field(min_length=1)] | dict[str, Any] | list[Any]
-_Options = Field(min_length=1, max_length=MAX_OPTIONS)
-_Share = Annotated[float, Field(ge=0, le=1)]
-Threshold = Annotated[
-    _Share | None, Field(description="An answer with a lower confidence is marked for review.")
-]
-SharedThreshold = Annotated[
-    _Share | None, Field(description="For the questions that have none of their own.")
-]
-
-
-class NoulCriteria(BaseModel, extra="forbid"):
-    true: Content | None = None
-    false: Content | None = None
-
-
-class NoulQuestion(BaseModel):
-    """Yes or no."""
-
-    type: Literal["noul"]
-    instructions: Worded | None = None
-    criteria: NoulCriteria | None = None
-    threshold: Threshold = None
-
-
-class ChoiceQuestion(BaseModel):
-    """One of several labels, each with a description or null."""
-
-    type: Literal["choice"]
-    instructions: Worded | None = None
-    criteria: Annotated[dict[str, Content | None], _Options] | Annotated[list[str], Field(min_length=1)]
-    threshold: Threshold = None
-
-
-class ScoreQuestion(BaseModel):
-    """A level on a scale, lowest first."""
-
-    type: Literal["score"]
-    instructions: Worded | None = None
-    criteria: Annotated[list[Content], _Options]
-    threshold: Threshold = None
-
-
-class Asset(BaseModel):
-    """An image, for which its key stands in the state or the questions."""
-
-    type: Literal["image"] | None = None
-    data_base64: str | None = None
-    part: str | None = Field(None, description="In a multipart request, the part that holds the file.")
-
-
-class Job(BaseModel):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "anyOf": [
-                {
-                    "required": ["state"],
-                    "properties": {"state": {"type": ["string", "object", "array"], "minLength": 1}},
-                },
-                {"required": ["images"], "properties": {"images": {"type": "array", "minItems": 1}}},
-                {"required": ["assets"], "properties": {"assets": {"type": "object", "minProperties": 1}}},
-            ],
-            "examples": [
-                {
-                    "state": _EXAMPLE_TEXT,
-                    "questions": {"refund": {"type": "noul", "instructions": "Is a refund asked for?"}},
-                }
-            ],
-        }
-    )
-
-    state: Content | None = Field(None, description="Needed, and not blank, unless there is an image.")
-    questions: dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion] = Field(
-        min_length=1, max_length=MAX_QUESTIONS
-    )
-    images: list[str] | None = Field(
-        None,
-        max_length=MAX_IMAGES,
-        description="Files, each in base64 or a base64 data URI.",
-        examples=[[_EXAMPLE_PNG]],
-    )
-    assets: dict[str, Asset] | None = Field(
-        None, max_length=MAX_IMAGES, examples=[{"<photo>": {"type": "image", "data_base64": _EXAMPLE_PNG}}]
-    )
-    threshold: SharedThreshold = None
-    model: str | None = Field(None, description="Naming a model that is not loaded adds a warning.")
-    logits: bool | None = Field(None, description="Add each option's raw logit to the answers.")
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(BaseModel):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class ImageUrl(BaseModel):
-    url: str = Field(
-        description="A base64 data URI. No URL is fetched.",
-        examples=[f"data:image/png;base64,{_EXAMPLE_PNG}"],
-    )
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: ImageUrl | str
-
-
-class ChatMessage(BaseModel):
-    role: str = Field(examples=["user"])
-    content: str | list[TextPart | ImagePart | RefusalPart] | None = None
-
-
-class NamedSchema(BaseModel):
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class SchemaFormat(BaseModel):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-
-class ResultFormat(BaseModel):
-    type: Literal["text", "json_object"]
-
-
-class ChatRequest(BaseModel):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {
-                    "messages": [{"role": "user", "content": _EXAMPLE_TEXT}],
-                    "response_format": {
-                        "type": "json_schema",
-                        "json_schema": {"schema": {"properties": {"wants_refund": {"type": "boolean"}}}},
-                    },
-                }
-            ]
-        }
-    )
-
-    messages: list[ChatMessage] = Field(min_length=1)
-    model: str | None = None
-    response_format: SchemaFormat | ResultFormat | None = None
-    stream: bool | None = None
-    threshold: SharedThreshold = None
 
 
 class ChatReply(BaseModel):
@@ -257,7 +102,7 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
 JOB_REFUSALS = refusals(*sorted(set(STATUSES.values()) - {404, 405}))
 KEYED: dict[str, Any] = {"security": [{"key": []}, {}]}
 _FILE = {"type": "string", "format": "binary"}
-JOB_WITH_FILES = {
+_JOB_WITH_FILES = {
     "multipart/form-data": {
         "schema": {
             "type": "object",
@@ -273,7 +118,7 @@ JOB_WITH_FILES = {
 }
 
 
-def taking(body: type[BaseModel], other_forms: dict[str, Any] | None = None) -> dict[str, Any]:
+def _taking(body: type[BaseModel], other_forms: dict[str, Any] | None = None) -> dict[str, Any]:
     schema = {"$ref": _COMPONENT.format(model=body.__name__)}
     pin = {
         "name": FINGERPRINT_HEADER,
@@ -288,6 +133,10 @@ def taking(body: type[BaseModel], other_forms: dict[str, Any] | None = None) -> 
             "content": {"application/json": {"schema": schema}} | (other_forms or {}),
         },
     }
+
+
+JOB_REQUEST = _taking(Job, _JOB_WITH_FILES)
+CHAT_REQUEST = _taking(ChatRequest)
 
 
 def document_of(app: FastAPI) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import pickle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
+from nimble_worker.core import job_schema
 from nimble_worker.core.errors import InvalidJobError
 from nimble_worker.core.job import job_from, parse_job
 
@@ -76,6 +78,21 @@ def test_a_bad_job_is_refused_with_its_field_and_cause(text, field, cause):
     assert (error["field"], error["retryable"]) == (field, False)
     assert error["message"].startswith(field)
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"images": [1, 2]},
+        {"assets": {"a": 1, "b": 2}},
+        {"questions": {"a": 1, "b": 2}},
+        {"questions": {"q": {"type": "noul", "criteria": {"a": None, "b": None}}}},
+        {"questions": {"q": {"type": "choice", "criteria": [1, 2]}}},
+    ],
+)
+def test_checking_a_collection_of_any_length_stops_at_its_first_fault(fields):
+    with pytest.raises(ValidationError, match=r"^1 validation error"):
+        job_schema.Job.model_validate(json.loads(with_state('"a"')) | fields)
 
 
 def test_punctuation_inside_a_text_is_not_counted_as_values():

@@ -16,6 +16,13 @@ def test_parts_named_images_need_no_entry_and_no_text(api, scorer):
     assert [image.data for image in scorer.jobs[0].images] == [PIXEL, b"second"]
 
 
+@pytest.mark.parametrize("file_name", [None, "photo.png"])
+def test_a_large_part_keeps_its_bytes_with_or_without_a_file_name(api, scorer, file_name):
+    data = bytes(range(256)) * 2**13
+    assert api.post(files=[REQUEST, ("images", (file_name, data))]).status_code == 200
+    assert scorer.jobs[0].images[0].data == data
+
+
 @pytest.mark.parametrize(
     ("parts", "status", "says"),
     [
