@@ -24,7 +24,7 @@ _NOT_READ = "is neither text nor an image, which are all that the models here re
 @dataclass(frozen=True)
 class ChatJob:
     job: Job
-    form: SchemaQuestions | None = None
+    schema: SchemaQuestions | None = None
     warnings: tuple[str, ...] = ()
 
     def with_warnings(self, result: Result) -> Result:
@@ -32,9 +32,9 @@ class ChatJob:
 
     def reply(self, result: Result) -> str:
         """The assistant's message, as JSON text."""
-        if self.form is None:
+        if self.schema is None:
             return self.with_warnings(result).to_json()
-        return json.dumps(self.form.filled(result), separators=(",", ":"))
+        return json.dumps(self.schema.filled(result), separators=(",", ":"))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Turn:
 def chat_job_from(
     messages: object,
     *,
-    form: SchemaQuestions | None = None,
+    schema: SchemaQuestions | None = None,
     questions: Sequence[Question] | None = None,
     location: Location = ("messages",),
 ) -> ChatJob:
@@ -62,27 +62,27 @@ def chat_job_from(
     text, at = turns[last].text, (*location, last, "content")
     if not text.strip() and not turns[last].images:
         raise InvalidJobError(at, "is blank")
-    spoken = [turn for turn in turns if turn.text.strip() or turn.images]
-    if form is not None:
+    nonblank = [turn for turn in turns if turn.text.strip() or turn.images]
+    if schema is not None:
         check_size(sum(len(turn.text) for turn in turns), location)
         keys = _keys(text)
         if "questions" in keys and keys & {"state", "images", "assets"}:
             raise InvalidJobError(at, "is a job with questions of its own; send it without a schema")
-        state, images = _transcript(spoken)
-        return ChatJob(Job(state, form.questions, images=images), form)
-    if stray := [image for turn in turns if turn is not turns[last] for image in turn.images]:
+        state, images = _transcript(nonblank)
+        return ChatJob(Job(state, schema.questions, images=images), schema)
+    if misplaced := [image for turn in turns if turn is not turns[last] for image in turn.images]:
         raise InvalidJobError(
-            stray[0].location,
+            misplaced[0].location,
             "is an image outside the last user message, which alone is read; move it there, or give a schema",
         )
-    unread = f"only the last user message was read, not the other {len(spoken) - 1}"
+    unread = f"only the last user message was read, not the other {len(nonblank) - 1}"
     job = _job(text, images, questions, at)
-    return ChatJob(job, warnings=(f"messages: {unread}",) if len(spoken) > 1 else ())
+    return ChatJob(job, warnings=(f"messages: {unread}",) if len(nonblank) > 1 else ())
 
 
 def _job(text: str, images: tuple[Image, ...], questions: Sequence[Question] | None, at: Location) -> Job:
     is_object = text.lstrip("\ufeff \t\r\n").startswith("{")
-    # A job with a slip in it must be refused, not scored as if it were prose.
+    # A job with a typo in it must be refused, not scored as if it were prose.
     if is_object and (not questions or "questions" in _keys(text)):
         return parse_job(text, images)
     if not questions:
@@ -110,13 +110,15 @@ def _transcript(turns: Sequence[_Turn]) -> tuple[str, tuple[Image, ...]]:
     if len(turns) == 1:
         return turns[0].text if turns[0].text.strip() else "", turns[0].images
     # Taken from the text, so that the text cannot spell it.
-    mark = hashlib.sha256("".join(turn.role + turn.text for turn in turns).encode()).hexdigest()[:30]
+    digest = hashlib.sha256("".join(turn.role + turn.text for turn in turns).encode()).hexdigest()[:30]
     lines: list[str] = []
     images: list[Image] = []
     for turn in turns:
-        places = [f"<image:{mark}{len(images) + index:02x}>" for index in range(len(turn.images))]
-        images += [replace(image, placeholder=at) for image, at in zip(turn.images, places, strict=True)]
-        lines.append(f"{turn.role}: {''.join(places)}{turn.text}")
+        placeholders = [f"<image:{digest}{len(images) + index:02x}>" for index in range(len(turn.images))]
+        images += [
+            replace(image, placeholder=at) for image, at in zip(turn.images, placeholders, strict=True)
+        ]
+        lines.append(f"{turn.role}: {''.join(placeholders)}{turn.text}")
     return "\n".join(lines), tuple(images)
 
 

@@ -1,4 +1,4 @@
-"""A JSON schema as a form: the questions that fill it in, and the object that their answers make."""
+"""The questions that fill in a JSON schema, and the object that their answers make."""
 
 import json
 import re
@@ -9,22 +9,22 @@ from typing import Any
 from nimble_worker.chat.schema_values import (
     ARRAY_KEYWORDS,
     OBJECT_KEYWORDS,
-    Part,
     Scalar,
     SchemaReader,
+    Subschema,
     Value,
 )
-from nimble_worker.core.answers import likeliest
+from nimble_worker.core.answers import likeliest, probabilities_of
 from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.job import MAX_JOB_SIZE, Kind, Option, Question
 from nimble_worker.core.job_schema import MAX_QUESTIONS
-from nimble_worker.core.result import Answer, NoulAnswer, Result
+from nimble_worker.core.result import Answer, Result
 
 _Fill = Callable[[Mapping[str, Answer]], Any]
 
 _NO_VALUE = "not mentioned"
 _SIDES = (Option("false", None), Option("true", None))
-_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SchemaQuestions:
 def schema_questions(schema: object, location: Location = ("schema",)) -> SchemaQuestions:
     """`schema` is a value that `parse_json` returned. An error names the property at fault."""
     builder = _Builder(SchemaReader(schema))
-    fill = builder.fill(builder.reader.part(schema, location, 0), _Subject())
+    fill = builder.fill(builder.reader.resolve(schema, location, 0), _Property())
     if not builder.questions:
         raise InvalidJobError(
             location, "leaves nothing to decide; add an enum, a boolean or an integer range"
@@ -49,7 +49,7 @@ def schema_questions(schema: object, location: Location = ("schema",)) -> Schema
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Property:
     """The property being asked about, and what the objects around it say of themselves."""
 
     path: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class _Subject:
     def words(self) -> str:
         return _words(self.path[-1] if self.path else "") or "answer"
 
-    def asking(self, question: str) -> str:
+    def in_context(self, question: str) -> str:
         return f"About {', '.join(self.context)}: {question}" if self.context else question
 
 
@@ -73,8 +73,8 @@ class _Builder:
         self.questions: dict[str, Question] = {}
         self._characters = 0
 
-    def fill(self, part: Part, subject: _Subject) -> _Fill:
-        self._spend(len(subject.id) + len(part.description or ""), part)
+    def fill(self, part: Subschema, subject: _Property) -> _Fill:
+        self._count_characters(len(subject.id) + len(part.description or ""), part)
         part = self._without_null(part)
         if _is(part, "object"):
             return self._object(part, subject)
@@ -82,7 +82,7 @@ class _Builder:
             return self._subset(part, subject)
         return self._single(part, subject)
 
-    def _without_null(self, part: Part) -> Part:
+    def _without_null(self, part: Subschema) -> Subschema:
         """An optional object or list is always filled in; an optional value keeps null as an option."""
         branches = self.reader.branches(part)
         others = [branch for branch in branches if branch.keywords.get("type") != "null"]
@@ -94,29 +94,29 @@ class _Builder:
             chosen, keywords=chosen.keywords | {"description": part.description or only.description}
         )
 
-    def _object(self, part: Part, subject: _Subject) -> _Fill:
+    def _object(self, part: Subschema, subject: _Property) -> _Fill:
         part.allow_only(OBJECT_KEYWORDS)
         properties, required = part.keywords.get("properties"), part.keywords.get("required", [])
         if not isinstance(properties, dict):
-            raise part.refusal("is an object without properties; list them, as this model only chooses")
+            raise part.error("is an object without properties; list them, as this model only chooses")
         if not isinstance(required, list) or not all(
             isinstance(name, str) and name in properties for name in required
         ):
-            raise part.refusal("requires a property that it does not describe")
-        self._spend(len(required), part)
+            raise part.error("requires a property that it does not describe")
+        self._count_characters(len(required), part)
         context = subject.context
         if subject.path:
             context += (subject.words + (f" ({part.description})" if part.description else ""),)
         members = {
             name: self.fill(
-                self.reader.part(schema, (*part.at, name), part.depth + 1),
-                _Subject((*subject.path, name), context),
+                self.reader.resolve(schema, (*part.at, name), part.depth + 1),
+                _Property((*subject.path, name), context),
             )
             for name, schema in properties.items()
         }
         return lambda answers: {name: fill(answers) for name, fill in members.items()}
 
-    def _single(self, part: Part, subject: _Subject) -> _Fill:
+    def _single(self, part: Subschema, subject: _Property) -> _Fill:
         values = self._values(part)
         plain = [value.value for value in values]
         if len(values) == 1:
@@ -125,9 +125,9 @@ class _Builder:
             meanings = {value.value: value.description for value in values}
             sides = (Option("false", meanings[False]), Option("true", meanings[True]))
             wording = part.description or _yes_or_no(subject.words)
-            name = self._ask(part, subject.id, "noul", subject.asking(wording), sides)
-            return lambda answers: _chance(answers[name]) > 0.5
-        wording = subject.asking(part.description or f"What is the {subject.words}?")
+            name = self._ask(part, subject.id, "noul", subject.in_context(wording), sides)
+            return lambda answers: likeliest(answers[name]) == "true"
+        wording = subject.in_context(part.description or f"What is the {subject.words}?")
         labels = _labels(values)
         if all(type(value.value) is int and value.description is None for value in values):
             kind: Kind = "score"
@@ -142,48 +142,50 @@ class _Builder:
         by_key = {option.key: value for option, value in zip(options, plain, strict=True)}
         return lambda answers: by_key[likeliest(answers[name])]
 
-    def _subset(self, part: Part, subject: _Subject) -> _Fill:
+    def _subset(self, part: Subschema, subject: _Property) -> _Fill:
         """A list of labels: each is a question of its own, so that any number can apply."""
         part.allow_only(ARRAY_KEYWORDS)
-        values = self._values(self.reader.part(part.keywords.get("items", {}), part.at, part.depth + 1))
+        values = self._values(self.reader.resolve(part.keywords.get("items", {}), part.at, part.depth + 1))
         fewest, most = part.keywords.get("minItems", 0), part.keywords.get("maxItems", len(values))
         if type(fewest) is not int or type(most) is not int or not 0 <= fewest <= min(most, len(values)):
-            raise part.refusal(f"has a minItems or maxItems that its {len(values)} values cannot meet")
+            raise part.error(f"has a minItems or maxItems that its {len(values)} values cannot meet")
         topic = (part.description or subject.words).rstrip(".?")
         asked: dict[str, Scalar] = {}
         for label, value in zip(_labels(values), values, strict=True):
             meaning = f" ({value.description})" if value.description else ""
-            wording = subject.asking(f'{topic}: does "{_words(label)}"{meaning} apply to this text?')
+            wording = subject.in_context(f'{topic}: does "{_words(label)}"{meaning} apply to this text?')
             asked[self._ask(part, f"{subject.id}.{label}", "noul", wording, _SIDES)] = value.value
 
         def fill(answers: Mapping[str, Answer]) -> list[Scalar]:
-            ranked = sorted(asked, key=lambda name: -_chance(answers[name]))
-            likely = sum(_chance(answers[name]) > 0.5 for name in asked)
+            ranked = sorted(asked, key=lambda name: -probabilities_of(answers[name])["true"])
+            likely = sum(likeliest(answers[name]) == "true" for name in asked)
             return [asked[name] for name in ranked[: min(max(likely, fewest), most)]]
 
         return fill
 
-    def _values(self, part: Part) -> list[Value]:
+    def _values(self, part: Subschema) -> list[Value]:
         values = self.reader.values(part)
-        self._spend(sum(len(str(value.value)) + len(value.description or "") for value in values), part)
+        self._count_characters(
+            sum(len(str(value.value)) + len(value.description or "") for value in values), part
+        )
         return values
 
-    def _ask(self, part: Part, name: str, kind: Kind, wording: str, options: tuple[Option, ...]) -> str:
+    def _ask(self, part: Subschema, name: str, kind: Kind, wording: str, options: tuple[Option, ...]) -> str:
         if len(self.questions) == MAX_QUESTIONS:
-            raise part.refusal(f"brings the schema past the limit of {MAX_QUESTIONS} questions")
-        self._spend(len(name) + len(wording), part)
+            raise part.error(f"brings the schema past the limit of {MAX_QUESTIONS} questions")
+        self._count_characters(len(name) + len(wording), part)
         while name in self.questions:  # "a.b", beside an "a" that holds a "b"
             name += "_"
         self.questions[name] = Question(name, kind, wording, options)
         return name
 
-    def _spend(self, characters: int, part: Part) -> None:
+    def _count_characters(self, characters: int, part: Subschema) -> None:
         self._characters += characters
         if self._characters > MAX_JOB_SIZE:
-            raise part.refusal(f"brings the questions past the limit of {MAX_JOB_SIZE} characters")
+            raise part.error(f"brings the questions past the limit of {MAX_JOB_SIZE} characters")
 
 
-def _is(part: Part, container: str) -> bool:
+def _is(part: Subschema, container: str) -> bool:
     if "type" not in part.keywords:
         return {"object": "properties", "array": "items"}[container] in part.keywords
     return part.keywords["type"] in (container, [container], [container, "null"], ["null", container])
@@ -206,7 +208,7 @@ def _label(value: Scalar) -> str:
 
 
 def _words(name: str) -> str:
-    return _CAMEL_HUMP.sub(" ", name).replace("_", " ").strip().lower()
+    return _CAMEL_CASE_BOUNDARY.sub(" ", name).replace("_", " ").strip().lower()
 
 
 def _yes_or_no(words: str) -> str:
@@ -214,8 +216,3 @@ def _yes_or_no(words: str) -> str:
     if verb in ("is", "was", "does", "can", "should") and rest:
         return f"{verb.capitalize()} this {rest}?"
     return f"Is this true of the text: {words}?"
-
-
-def _chance(answer: Answer) -> float:
-    assert isinstance(answer, NoulAnswer)
-    return answer.noul

@@ -19,8 +19,8 @@ def answer_job(job: Job, logits: Sequence[Sequence[float]], calibration: Calibra
             )
     rows = zip(job.questions, logits, calibration.probabilities(job.questions, logits), strict=True)
     return {
-        question.id: _reviewed(_answer(question, row, shares, job.logits), question.threshold)
-        for question, row, shares in rows
+        question.id: _reviewed(_answer(question, row, probabilities, job.logits), question.threshold)
+        for question, row, probabilities in rows
     }
 
 
@@ -48,40 +48,40 @@ def _reviewed(answer: Answer, threshold: float | None) -> Answer:
     return answer.model_copy(update={"review": confidence_of(answer) < threshold})
 
 
-def _answer(question: Question, logits: Sequence[float], shares: Sequence[float], raw: bool) -> Answer:
+def _answer(question: Question, logits: Sequence[float], probabilities: Sequence[float], raw: bool) -> Answer:
     keys = [option.key for option in question.options]
-    probabilities = dict(zip(keys, shares, strict=True))
+    by_key = dict(zip(keys, probabilities, strict=True))
     raw_logits = dict(zip(keys, logits, strict=True)) if raw else None
     if question.kind == "noul":
-        return NoulAnswer(noul=probabilities["true"], logits=raw_logits)
-    best = shares.index(max(shares))
+        return NoulAnswer(noul=by_key["true"], logits=raw_logits)
+    best = probabilities.index(max(probabilities))
     if question.kind == "choice":
         return ChoiceAnswer(
             choice=keys[best],
-            confidence=_choice_confidence(shares, best),
-            probabilities=probabilities,
+            confidence=_choice_confidence(probabilities, best),
+            probabilities=by_key,
             logits=raw_logits,
         )
     return ScoreAnswer(
-        score=math.fsum(level * share for level, share in enumerate(shares)),
-        confidence=_score_confidence(shares, best),
+        score=math.fsum(level * probability for level, probability in enumerate(probabilities)),
+        confidence=_score_confidence(probabilities, best),
         legend={option.key: option.description for option in question.options},
-        probabilities=probabilities,
+        probabilities=by_key,
         logits=raw_logits,
     )
 
 
-def _choice_confidence(shares: Sequence[float], best: int) -> float:
+def _choice_confidence(probabilities: Sequence[float], best: int) -> float:
     """0 when all options are equally likely, 1 when one is certain."""
-    count = len(shares)
-    return 1.0 if count == 1 else min(1.0, max(0.0, (count * shares[best] - 1) / (count - 1)))
+    count = len(probabilities)
+    return 1.0 if count == 1 else min(1.0, max(0.0, (count * probabilities[best] - 1) / (count - 1)))
 
 
-def _score_confidence(shares: Sequence[float], best: int) -> float:
+def _score_confidence(probabilities: Sequence[float], best: int) -> float:
     """How tightly the levels gather round the likeliest, against an even spread."""
-    count = len(shares)
+    count = len(probabilities)
     if count == 1:
         return 1.0
-    spread = math.fsum(share * abs(level - best) for level, share in enumerate(shares))
+    spread = math.fsum(probability * abs(level - best) for level, probability in enumerate(probabilities))
     even_spread = math.fsum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return max(0.0, 1 - spread / even_spread)

@@ -1,7 +1,7 @@
-"""A walk over an image file's blocks that decodes nothing: is the file whole, and how large is its picture?
+"""Parses an image file's blocks, decoding nothing: is the file whole, and how large is its picture?
 
-Pillow finds a cut only when decoding reaches it, and may allocate a canvas as it opens a file. It is
-given only the blocks that hold the first picture, so no metadata can slow it, or fail a sound image.
+Pillow cannot do this. It opens a JPEG or GIF that is cut off, limits neither scans nor blocks, and fails
+a sound PNG with a large profile. So it is given only the blocks that hold the first picture.
 """
 
 import re
@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.images.sizes import Size
 
 Format = Literal["PNG", "JPEG", "WebP", "GIF"]
 
-# Far more than an encoder writes, and few enough to walk in a fraction of a second.
+# Far more than an encoder writes, and few enough to parse in a fraction of a second.
 MAX_BLOCKS = 2**18
 # A progressive JPEG has about ten scans, and each is a pass over the whole picture.
 MAX_SCANS = 64
@@ -27,37 +28,35 @@ _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 _ORIENTATION_TAG = 0x0112
 
 
-class UnreadableError(Exception):
-    """Its text completes a sentence about the file."""
-
-
 @dataclass(frozen=True, slots=True)
 class Container:
-    """`size` is as stored, before EXIF's `orientation`. `essence` is a file with the first picture alone."""
+    """`size` is as stored, before EXIF's `orientation`. `stripped` is a file with the first picture alone."""
 
     format: Format
     size: Size
-    essence: bytes = field(repr=False)
+    stripped: bytes = field(repr=False)
     orientation: int = 1
     animated: bool = False
 
 
-def read_container(data: bytes) -> Container:
-    walks: dict[Format, tuple[bytes, Callable[[bytes], Container]]] = {
+def read_container(data: bytes, at: Location) -> Container:
+    parsers: dict[Format, tuple[bytes, Callable[[bytes], Container]]] = {
         "PNG": (rb"\x89PNG\r\n\x1a\n", _png),
         "JPEG": (rb"\xff\xd8\xff", _jpeg),
         "WebP": (rb"(?s)RIFF....WEBP", _webp),
         "GIF": (rb"GIF8[79]a", _gif),
     }
-    for name, (signature, walk) in walks.items():
+    for name, (signature, parse) in parsers.items():
         if re.match(signature, data):
             try:
-                return walk(data)
+                return parse(data)
             except (EOFError, IndexError, struct.error):
-                raise UnreadableError(f"is a {name} file that is cut off after {len(data)} bytes") from None
+                raise InvalidJobError(
+                    at, f"is a {name} file that is cut off after {len(data)} bytes"
+                ) from None
             except ValueError as error:
-                raise UnreadableError(f"is a damaged {name} file: {error}") from None
-    raise UnreadableError("is not a PNG, JPEG, WebP or GIF file" if data else "is empty")
+                raise InvalidJobError(at, f"is a damaged {name} file: {error}") from None
+    raise InvalidJobError(at, "is not a PNG, JPEG, WebP or GIF file")
 
 
 def _blocks() -> Iterator[int]:
@@ -65,7 +64,7 @@ def _blocks() -> Iterator[int]:
     raise ValueError(f"it has more than {MAX_BLOCKS} blocks")
 
 
-def _piece(data: bytes, start: int, length: int) -> bytes:
+def _read(data: bytes, start: int, length: int) -> bytes:
     if start + length > len(data):
         raise EOFError
     return data[start : start + length]
@@ -75,7 +74,7 @@ def _png(data: bytes) -> Container:
     kept, at, orientation, animated = [data[:8]], 8, 1, False
     for number in _blocks():
         length, kind = struct.unpack_from(">I4s", data, at)
-        chunk = _piece(data, at, length + 12)
+        chunk = _read(data, at, length + 12)
         at += len(chunk)
         if (kind == b"IHDR") != (number == 0):
             raise ValueError("its header is missing or repeated")
@@ -99,7 +98,7 @@ def _jpeg(data: bytes) -> Container:
         marker = data[start + 1]
         if marker == 0xD9:
             break
-        segment = _piece(data, start, 2 + max(2, *struct.unpack_from(">H", data, start + 2)))
+        segment = _read(data, start, 2 + max(2, *struct.unpack_from(">H", data, start + 2)))
         at = start + len(segment)
         if marker in _JPEG_FRAMES:
             if size is not None:
@@ -126,13 +125,13 @@ def _next_marker(data: bytes, at: int) -> int:
 
 
 def _webp(data: bytes) -> Container:
-    data = _piece(data, 0, 8 + int.from_bytes(data[4:8], "little"))
+    data = _read(data, 0, 8 + int.from_bytes(data[4:8], "little"))
     at, size, orientation, frames = 12, None, 1, 0
     for _ in _blocks():
         if at >= len(data):
             break
         kind, length = struct.unpack_from("<4sI", data, at)
-        body = _piece(data, at + 8, length)
+        body = _read(data, at + 8, length)
         at += 8 + length + length % 2
         size = size or _webp_size(kind, body)
         frames += kind == b"ANMF"
@@ -163,17 +162,17 @@ def _gif(data: bytes) -> Container:
         if kind == b";":
             break
         if kind == b",":
-            left, top, across, down, flags = struct.unpack_from("<4HB", data, at + 1)
-            at = _after_gif_runs(data, at + 11 + _gif_palette_bytes(flags), blocks)
+            left, top, columns, rows, flags = struct.unpack_from("<4HB", data, at + 1)
+            at = _skip_gif_sub_blocks(data, at + 11 + _gif_palette_bytes(flags), blocks)
             if not frames:
-                first, width, height = data[start:at], max(width, left + across), max(height, top + down)
+                first, width, height = data[start:at], max(width, left + columns), max(height, top + rows)
             frames += 1
         elif kind == b"!":
-            at = _after_gif_runs(data, at + 2, blocks)
+            at = _skip_gif_sub_blocks(data, at + 2, blocks)
             if data[start + 1] == 0xF9 and not frames:  # it names the transparent colour
                 control = data[start:at]
         else:
-            at += len(_piece(data, at, 1))  # some encoders leave a stray byte between blocks
+            at += len(_read(data, at, 1))  # some encoders leave a stray byte between blocks
     if not frames:
         raise ValueError("it holds no picture")
     return Container("GIF", Size(width, height), screen + control + first + b";", animated=frames > 1)
@@ -183,7 +182,7 @@ def _gif_palette_bytes(flags: int) -> int:
     return 6 << (flags & 7) if flags & 0x80 else 0
 
 
-def _after_gif_runs(data: bytes, at: int, blocks: Iterator[int]) -> int:
+def _skip_gif_sub_blocks(data: bytes, at: int, blocks: Iterator[int]) -> int:
     while length := data[at]:
         next(blocks)
         at += 1 + length

@@ -23,7 +23,7 @@ _DECODERS: dict[Format, type[ImageFile.ImageFile]] = {
     "WebP": WebPImagePlugin.WebPImageFile,
     "GIF": GifImagePlugin.GifImageFile,
 }
-_TURNS = {
+_TRANSPOSES = {
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
     4: Transpose.FLIP_TOP_BOTTOM,
@@ -46,37 +46,39 @@ def decode(header: Header) -> PIL.Image.Image:
             header.location,
             f"is a {container.format} file that is damaged, or of a kind that cannot be decoded",
         ) from error
-    turn = _TURNS.get(container.orientation)
-    return picture if turn is None else picture.transpose(turn)
+    transpose = _TRANSPOSES.get(container.orientation)
+    return picture if transpose is None else picture.transpose(transpose)
 
 
 def _loaded(container: Container) -> PIL.Image.Image:
-    picture = _DECODERS[container.format](io.BytesIO(container.essence))
+    picture = _DECODERS[container.format](io.BytesIO(container.stripped))
     if picture.size != container.size:
         raise ValueError("the decoder reads another size than the one that was checked")
     picture.load()
-    return _in_8_bits(picture, container.essence[_PNG_DEPTH_BYTE]) if container.format == "PNG" else picture
+    return _in_8_bits(picture, container.stripped[_PNG_DEPTH_BYTE]) if container.format == "PNG" else picture
 
 
 def _in_8_bits(picture: PIL.Image.Image, depth: int) -> PIL.Image.Image:
     """Pillow would clip 16-bit grey to white, and leaves a PNG's transparent colour in the file's depth."""
-    clear = picture.info.get("transparency")
+    transparent = picture.info.get("transparency")
     if picture.mode == "I;16":
         levels = np.asarray(picture)
         grey = (levels >> 8).astype(np.uint8)
-        return PIL.Image.fromarray(grey if clear is None else np.where(levels == clear, np.uint8(255), grey))
-    if clear is not None and picture.mode == "L":
-        picture.info["transparency"] = clear * (255 // (2**depth - 1))
-    elif clear is not None and picture.mode == "RGB" and depth == 16:
-        picture.info["transparency"] = tuple(level >> 8 for level in clear)
+        return PIL.Image.fromarray(
+            grey if transparent is None else np.where(levels == transparent, np.uint8(255), grey)
+        )
+    if transparent is not None and picture.mode == "L":
+        picture.info["transparency"] = transparent * (255 // (2**depth - 1))
+    elif transparent is not None and picture.mode == "RGB" and depth == 16:
+        picture.info["transparency"] = tuple(level >> 8 for level in transparent)
     return picture
 
 
 def _on_white(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Dropping the alpha instead would hide dark text on a clear background."""
+    """Dropping the alpha instead would hide dark text on a transparent background."""
     if not picture.has_transparency_data:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-    page = PIL.Image.new("RGB", picture.size, "white")
-    page.paste(layer, mask=layer)
-    return page
+    background = PIL.Image.new("RGB", picture.size, "white")
+    background.paste(layer, mask=layer)
+    return background

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.images import Image
-from nimble_worker.images.containers import Container, UnreadableError, read_container
+from nimble_worker.images.containers import Container, read_container
 from nimble_worker.images.sizes import Size
 
 # A 64-megapixel photograph fits. Decoded, this many take 256 MiB.
@@ -46,10 +46,7 @@ def read_headers(images: Sequence[Image]) -> list[Header]:
 
 
 def _header(image: Image) -> Header:
-    try:
-        header = Header(image.location, read_container(image.data))
-    except UnreadableError as error:
-        raise InvalidJobError(image.location, str(error)) from None
+    header = Header(image.location, read_container(image.data, image.location))
     width, height = header.size
     if not (0 < width * height <= MAX_PIXELS and max(width, height) <= MAX_SIDE):
         raise InvalidJobError(

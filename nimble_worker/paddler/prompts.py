@@ -25,7 +25,7 @@ def chat_job_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob
     if prompt.tools:
         raise InvalidJobError(("tools",), "are not supported; give the schema as a json_schema grammar")
     return chat_job_from(
-        prompt.conversation_history, form=form, questions=questions, location=("conversation_history",)
+        prompt.conversation_history, schema=form, questions=questions, location=("conversation_history",)
     )
 
 
@@ -52,7 +52,9 @@ def _raw_chat_job(text: str, form: SchemaQuestions | None, questions: Sequence[Q
         return ChatJob(parse_job(text))
     at = ("raw_prompt",)
     try:
-        return chat_job_from([{"role": "user", "content": text}], form=form, questions=questions, location=at)
+        return chat_job_from(
+            [{"role": "user", "content": text}], schema=form, questions=questions, location=at
+        )
     except InvalidJobError as error:
         if error.location[:1] != at:
             raise

@@ -25,7 +25,7 @@ def chat_call(body: Body, questions: Sequence[Question] | None) -> Call:
     if body.is_multipart:
         raise RequestError("unsupported_media_type", "this route takes JSON, with images as data URIs")
     request = ChatRequest.checked(parse_json(body.data))
-    chat = chat_job_from(request.messages, form=_schema(request.response_format), questions=questions)
+    chat = chat_job_from(request.messages, schema=_schema(request.response_format), questions=questions)
     asked = with_threshold(chat.job.questions, request.threshold)
     job = replace(chat.job, questions=asked, model=chat.job.model or request.model)
     if not request.stream:

@@ -176,7 +176,7 @@ def test_the_default_model_fills_in_a_plain_pydantic_model_sensibly(real_model):
 
     def decide(text):
         exchange = chat_job_from(
-            [{"role": "user", "content": text}], form=schema_questions(Ticket.model_json_schema())
+            [{"role": "user", "content": text}], schema=schema_questions(Ticket.model_json_schema())
         )
         return Ticket.model_validate_json(exchange.reply(real_model().submit(exchange.job).result()))
 

@@ -13,7 +13,7 @@ from nimble_worker.core.job import job_from, parse_job
 from nimble_worker.core.question_sets import load_questions
 
 QUESTIONS = {"q": {"type": "noul"}}
-FORM = schema_questions({"properties": {"urgent": {"type": "boolean"}}})
+SCHEMA = schema_questions({"properties": {"urgent": {"type": "boolean"}}})
 JPEG_START = b"\xff\xd8\xff\xe0" + bytes(range(99))
 TEXT = base64.b64encode(JPEG_START).decode()
 PART = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{TEXT}", "detail": "low"}}
@@ -136,7 +136,7 @@ def test_a_messages_images_join_its_text_or_its_job():
 
 
 def test_with_a_schema_each_image_keeps_its_turn():
-    job = chat_job_from([said("Before", PART), said("And?", role="assistant"), said(PART)], form=FORM).job
+    job = chat_job_from([said("Before", PART), said("And?", role="assistant"), said(PART)], schema=SCHEMA).job
     first, second = job.images
     assert job.state == f"user: {first.placeholder}Before\nassistant: And?\nuser: {second.placeholder}"
     assert first.placeholder != second.placeholder

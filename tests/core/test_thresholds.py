@@ -25,7 +25,7 @@ def test_a_shared_threshold_is_for_the_questions_without_their_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("slip", "says"),
+    ("typo", "says"),
     [
         ({"treshold": 0.8}, "treshold: .*did you mean threshold"),
         ({"Threshold ": 0.8}, "did you mean threshold"),
@@ -37,8 +37,8 @@ def test_a_shared_threshold_is_for_the_questions_without_their_own(tmp_path):
         ({"threshold": 10**400}, "from 0 to 1"),
     ],
 )
-def test_a_slip_is_refused_wherever_a_threshold_can_stand(tmp_path, slip, says):
-    for document in ({"questions": QUESTIONS} | slip, {"questions": {"q": {"type": "noul"} | slip}}):
+def test_a_typo_is_refused_wherever_a_threshold_can_stand(tmp_path, typo, says):
+    for document in ({"questions": QUESTIONS} | typo, {"questions": {"q": {"type": "noul"} | typo}}):
         with pytest.raises(InvalidJobError, match=says):
             job_from({"state": "a"} | document)
         (path := tmp_path / "set.json").write_text(json.dumps(document))
