@@ -4,28 +4,29 @@ Usage: python -m benchmarks.batch_trivial batch INPUT [batch's flags]
 """
 
 import atexit
-from concurrent.futures import Future
 from contextlib import nullcontext
 
 from benchmarks.fleet_rig_worker import fingerprint_of, result_of
 from nimble_worker.batch import scoring
 from nimble_worker.bench.report import peak_memory
 from nimble_worker.cli.main import main
+from nimble_worker.core.scorer import Health, ModelInfo
 
-answered = []
 
+class TrivialScorer:
+    capacity = 2
+    _result = None
 
-def submit(job):
-    if not answered:
-        answered.append(result_of(job, "trivial"))
-    ticket = Future()
-    # A copy for each job, so that a run which kept its results would show it.
-    ticket.set_result(answered[0].model_copy())
-    return ticket
+    async def score(self, job):
+        self._result = self._result or result_of(job, "trivial")
+        # A copy for each job, so that a run which kept its results would show it.
+        return self._result.model_copy()
+
+    async def health(self):
+        return Health([ModelInfo("trivial", fingerprint_of("trivial"))])
 
 
 if __name__ == "__main__":
-    scorer = scoring.BulkScorer("trivial", fingerprint_of("trivial"), submit, 2)
-    scoring.open_scorer = lambda *_, **__: nullcontext(scorer)
+    scoring.open_scorer = lambda *_, **__: nullcontext(TrivialScorer())
     atexit.register(lambda: print(peak_memory()))
     main()

@@ -1,4 +1,4 @@
-"""`nimble-worker agent`, with every flag, over a scorer that takes a fixed time and no CPU.
+"""`nimble-worker agent`, with every flag, over a model that takes a fixed time and no CPU.
 
 Usage: python -m benchmarks.fleet_rig_worker DELAY_SECONDS [the agent's flags]
 
@@ -9,7 +9,7 @@ two seconds to. A job whose state starts with "fail" fails on the device.
 import json
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from nimble_worker.core.answers import answer_job
@@ -17,7 +17,8 @@ from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import ModelError, ScoringError
 from nimble_worker.core.job import Job
 from nimble_worker.core.result import Fingerprint, Result, Usage
-from nimble_worker.core.scorer import Trace
+from nimble_worker.worker.canary import CANARY
+from nimble_worker.worker.ticket import Ticket
 
 
 def fingerprint_of(model: str) -> Fingerprint:
@@ -38,7 +39,9 @@ def result_of(job: Job, model: str) -> Result:
     )
 
 
-class FixedDelayScorer:
+class FixedDelayPipeline:
+    canary = CANARY
+
     def __init__(self, name: str, delay: float, lanes: int) -> None:
         if "broken" in name:
             raise ModelError(f"{name} is broken, as its name says")
@@ -48,24 +51,26 @@ class FixedDelayScorer:
         self._delay = delay
         self._pool = ThreadPoolExecutor(lanes)
 
-    def submit(self, job: Job, *, max_prompt_tokens: int | None = None) -> Future[Result]:
-        trace = Trace(submitted_at=time.monotonic(), tokenize_seconds=0.0)
-        ticket = self._pool.submit(self._score, job, trace)
-        ticket.trace = trace
+    def enqueue(self, job: Job) -> Ticket:
+        ticket = Ticket()
+        self._pool.submit(self._run, job, ticket)
         return ticket
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _score(self, job: Job, trace: Trace) -> Result:
-        trace.run_started_at = time.monotonic()
+    def _run(self, job: Job, ticket: Ticket) -> None:
+        if not ticket.set_running_or_notify_cancel():
+            return
+        ticket.run_started_at = time.monotonic()
         result = result_of(job, self.name)
-        trace.tokens = result.usage.input_tokens
-        time.sleep(max(0.0, trace.run_started_at + self._delay - time.monotonic()))
-        trace.run_ended_at = time.monotonic()
+        ticket.tokens = result.usage.input_tokens
+        time.sleep(max(0.0, ticket.run_started_at + self._delay - time.monotonic()))
+        ticket.run_ended_at = time.monotonic()
         if isinstance(job.state, str) and job.state.startswith("fail"):
-            raise ScoringError("this job asked to fail")
-        return result
+            ticket.set_exception(ScoringError("this job asked to fail"))
+        else:
+            ticket.set_result(result)
 
 
 def main() -> None:
@@ -74,7 +79,7 @@ def main() -> None:
     from nimble_worker.cli import agent
 
     delay = float(sys.argv.pop(1))
-    agent._load = lambda settings, choice, _: FixedDelayScorer(choice.name, delay, settings.lanes)
+    agent._load = lambda settings, choice, _: FixedDelayPipeline(choice.name, delay, settings.lanes)
     agent._prepare = lambda *_: True
     typer.run(agent.agent)
 

@@ -5,23 +5,25 @@ import math
 import random
 import uuid
 from collections.abc import Sequence
+from time import monotonic
 
 from websockets.exceptions import WebSocketException
 
 from nimble_worker.agent.connection import Connection
+from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.loading import Loader, Preparer
 from nimble_worker.agent.model_host import ModelHost
 from nimble_worker.agent.model_state import ModelState
+from nimble_worker.agent.timing import ReconnectBackoff, Timing
 from nimble_worker.agent.turn_taker import TurnTaker
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Question
 from nimble_worker.core.logs import log
-from nimble_worker.core.timing import ReconnectBackoff, Timing
 from nimble_worker.paddler.dialect import ProtocolError, dialect_of
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.incoming import read_version
 from nimble_worker.paddler.model_choice import ModelChoice
-from nimble_worker.worker.observer import Health, Observer
+from nimble_worker.worker.observer import Observer
 
 # For the socket's closing handshake, and again for freeing the model.
 _CLOSE_SECONDS = 1.5
@@ -77,16 +79,16 @@ class Agent:
         """It met a fault that only a new process can repair, and left."""
         return self._host.state.has_given_up
 
-    def vitals(self) -> Health:
+    def health(self) -> AgentHealth:
         state = self._host.state
         offered, busy = self._connection.slots if self._connection else (0, 0)
-        return Health(
+        return AgentHealth(
             fault=state.fault,
             connected=self._connection is not None,
             slots_offered=offered,
             slots_busy=busy,
             model=str(state.loaded.choice) if state.loaded else None,
-            fingerprint=self._host.fingerprint,
+            fingerprint=state.loaded.info.fingerprint if state.loaded else None,
         )
 
     async def run(self) -> bool:
@@ -112,20 +114,20 @@ class Agent:
         log.info("stopping", grace_seconds=grace)
         self._stopping = True
         self._host.state.leave()
-        loop, patience = asyncio.get_running_loop(), 0.0
+        timeout = 0.0
         if self._connection:
-            self._connection.drain(loop.time() + grace, quiet)
-            patience = grace + quiet + self._close_seconds
+            self._connection.drain(monotonic() + grace, quiet)
+            timeout = grace + quiet + self._close_seconds
         if self._reconnecting:
             # A balancer that has stopped reading must not keep the worker alive.
-            loop.call_later(patience, self._reconnecting.cancel)
+            asyncio.get_running_loop().call_later(timeout, self._reconnecting.cancel)
 
     async def _host_models(self) -> None:
         await self._host.run()
         self._leave(0.0, self._timing.quiet_before_leaving)
 
     def _id_among_peers(self) -> str | None:
-        is_settled = self._connection and asyncio.get_running_loop().time() >= self._peers_back_at
+        is_settled = self._connection and monotonic() >= self._peers_back_at
         return self._id if is_settled else None
 
     async def _stay_connected(self) -> None:
@@ -181,7 +183,7 @@ class Agent:
     def _connected_as(self, agent_id: str) -> None:
         if self._id is not None:
             self._host.observer.happened("reconnected")
-            self._peers_back_at = asyncio.get_running_loop().time() + self._timing.longest_reconnect
+            self._peers_back_at = monotonic() + self._timing.longest_reconnect
         self._id = agent_id
 
     async def _serve(self, connection: Connection) -> None:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 from nimble_worker.agent.model_state import ModelState
 from nimble_worker.agent.status_reporter import StatusReporter
+from nimble_worker.agent.timing import Timing
 from nimble_worker.core.errors import (
     DeadlineError,
     InvalidJobError,
     NimbleError,
     UnavailableError,
 )
-from nimble_worker.core.timing import Timing
 from nimble_worker.paddler import incoming, outgoing
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.outgoing import SlotIssue, Status

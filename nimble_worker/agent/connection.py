@@ -6,12 +6,15 @@ import math
 import re
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
+from time import monotonic
 
 from websockets.asyncio.client import ClientConnection
 
 from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score
 from nimble_worker.agent.model_host import ModelHost
-from nimble_worker.core.changes import Changes
+from nimble_worker.agent.timing import Timing
+from nimble_worker.aio import Changes
 from nimble_worker.core.errors import (
     FingerprintMismatchError,
     InvalidJobError,
@@ -21,7 +24,6 @@ from nimble_worker.core.errors import (
 )
 from nimble_worker.core.job import Question
 from nimble_worker.core.logs import log
-from nimble_worker.core.timing import Timing
 from nimble_worker.paddler import incoming
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.prompts import chat_job_in, is_queue_probe, pin_in
@@ -43,8 +45,7 @@ class Connection:
         self._host = host
         self._timing = timing
         self._questions = questions
-        self._clock = asyncio.get_running_loop().time
-        self._state = AgentState(dialect, host.state, name, timing, self._clock())
+        self._state = AgentState(dialect, host.state, name, timing, monotonic())
         self._events = Changes()
         self._work: dict[OpenJob, asyncio.Task[None]] = {}
         self._registered_at, self._heard_at = math.inf, -math.inf
@@ -83,7 +84,7 @@ class Connection:
 
     async def _write(self) -> None:
         while not self._state.has_left:
-            frames = self._state.frames(self._clock())
+            frames = self._state.frames(monotonic())
             self._obey_commands()
             for frame in frames:
                 await self._socket.send(frame)
@@ -98,7 +99,7 @@ class Connection:
             if message is None:
                 log.warning("ignored a frame that this agent does not know", length=len(frame))
                 continue
-            self._state.receive(message, self._clock())
+            self._state.receive(message, monotonic())
             self._obey_commands()
             self._events.announce()
             self._note(message)
@@ -110,7 +111,7 @@ class Connection:
             case incoming.UnreadableState(reason):
                 log.error("ignored the desired state", reason=reason)
             case incoming.SetState(state):
-                self._registered_at = min(self._registered_at, self._clock())
+                self._registered_at = min(self._registered_at, monotonic())
                 if refusal := self._host.state.refusal:
                     log.error("refused the desired state", model=refusal.model_path, reason=refusal.reason)
                 elif state.multimodal_projection != "None":
@@ -125,7 +126,7 @@ class Connection:
                     await (await self._socket.ping())
             except TimeoutError:
                 raise ProtocolError(f"no answer to a ping in {self._timing.silence:g} seconds") from None
-            self._heard_at = self._clock()
+            self._heard_at = monotonic()
 
     async def _follow(self) -> None:
         """Turn a change in the model into a status."""
@@ -144,7 +145,7 @@ class Connection:
 
     def _released(self, job: OpenJob, outcome: str) -> None:
         if not is_queue_probe(job.prompt):
-            self._ended(job.request_id, outcome, self._clock() - job.arrived_at)
+            self._ended(job.request_id, outcome, monotonic() - job.arrived_at)
 
     def _ended(self, request_id: str, outcome: str, seconds: float) -> None:
         log.info("job ended", request_id=_loggable(request_id), outcome=outcome, seconds=round(seconds, 4))
@@ -157,7 +158,7 @@ class Connection:
                 exchange, pin = await asyncio.to_thread(
                     lambda: (chat_job_in(prompt, self._questions), pin_in(prompt))
                 )
-                result = await self._host.score(exchange.job, pin)
+                result = await self._host.score(replace(exchange.job, pin=pin))
             reply = Reply(await asyncio.to_thread(exchange.reply, result), result.usage.input_tokens)
         except NimbleError as error:
             reply = Reply.of_error(error)
@@ -169,7 +170,7 @@ class Connection:
             )
             reply = Reply.of_error(ScoringError(f"the worker failed unexpectedly ({kind})"))
         if reply.outcome == FingerprintMismatchError.code:
-            self._state.decline(open_job, reply, self._clock())
+            self._state.decline(open_job, reply, monotonic())
         else:
             self._state.finish(open_job, reply)
         self._events.announce()

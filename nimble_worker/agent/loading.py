@@ -1,128 +1,114 @@
-"""The blocking steps in a model's life, each on a thread that may never come back."""
+"""Getting a model ready, in blocking steps whose threads may never come back."""
 
 import asyncio
-import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from nimble_worker.core.errors import ModelError
+from nimble_worker.agent.timing import Timing
+from nimble_worker.aio import in_daemon_thread
+from nimble_worker.core.errors import HungError
 from nimble_worker.core.scorer import Progress, Scorer
-from nimble_worker.core.timing import Stopwatch
 from nimble_worker.paddler.model_choice import ModelChoice
+from nimble_worker.worker.loaded_model import LoadedModel, unless_hung
+from nimble_worker.worker.observer import Observer
+
+if TYPE_CHECKING:
+    from nimble_worker.worker.pipeline import Pipeline
+
+T = TypeVar("T")
 
 # It may be called from any thread. It ends a step that is no longer wanted with an exception,
 # which the step must let through.
 Report = Callable[[Progress], None]
-# Blocks until the model is ready.
-Loader = Callable[[ModelChoice, Report], Scorer]
+Step = Callable[[ModelChoice, Report], T]
 # Downloads and builds without loading, and says whether the model fits beside what is loaded.
-Preparer = Callable[[ModelChoice, Report], bool]
+Preparer = Step[bool]
+# Gives a scorer that is ready for jobs.
+Loader = Callable[["Attempt"], Awaitable[Scorer]]
 
-T = TypeVar("T")
+_RELOAD_SLOWDOWN = 10
 
 
 class AbandonedError(Exception):
     """The model is no longer wanted."""
 
 
-class HungError(ModelError):
-    """A thread is stuck, and still has whatever memory it took."""
-
-
-class Threads:
-    """Unlike `asyncio.to_thread`, these let the event loop end while they are still blocked."""
-
-    def __init__(self, tick: float) -> None:
-        self._tick = tick
-        self._started: list[threading.Thread] = []
-
-    @property
-    def are_busy(self) -> bool:
-        return any(thread.is_alive() for thread in self._started)
-
-    def start(self, work: Callable[[], T]) -> Future[T]:
-        outcome: Future[T] = Future()
-        outcome.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=run, name="model-host", daemon=True)
-        self._started = [*filter(threading.Thread.is_alive, self._started), thread]
-        thread.start()
-        return outcome
-
-    async def wait(
-        self, outcome: Future[T], what: str, patience: float, progress: Callable[[], object] = lambda: None
-    ) -> T:
-        """Raises HungError after `patience` seconds in which `progress` gave nothing new."""
-        clock, waiter = asyncio.get_running_loop().time, asyncio.wrap_future(outcome)
-        stopwatch, shown = Stopwatch(self._tick, clock()), progress()
-        try:
-            while not (await asyncio.wait([waiter], timeout=self._tick))[0]:
-                stopwatch.advance(clock())
-                if shown != (shown := progress()):
-                    stopwatch.seconds = 0.0
-                if stopwatch.seconds > patience:
-                    raise HungError(f"{what} hung: it had not ended after {patience:.0f} s")
-            return waiter.result()
-        finally:
-            waiter.cancel()
-
-
 class Attempt:
     """One try at a model, which ends at its next report once it is no longer wanted."""
 
     def __init__(
-        self, choice: ModelChoice, threads: Threads, is_wanted: Callable[[], bool], show: Report
+        self, choice: ModelChoice, is_wanted: Callable[[], bool], show: Report, timing: Timing
     ) -> None:
-        self.choice = choice
-        self._threads = threads
-        self._is_wanted = is_wanted
-        self._show = show
+        self.choice, self.is_wanted = choice, is_wanted
+        self._show, self._timing = show, timing
         self._loop = asyncio.get_running_loop()
         self._reports = 0
+        self.latest_step: Future[Any] | None = None
         self.is_abandoned = False
 
-    async def prepare(self, preparer: Preparer, patience: float) -> bool:
+    async def run(self, step: Step[T], timeout: float, free: Callable[[T], None] | None = None) -> T:
+        """Raises HungError after `timeout` seconds without a report. `free` gets a late result."""
+
         def progress() -> int:
-            # It holds no model, so once it is unwanted nothing need wait for its thread.
-            self.check()
+            if free is None:
+                # It holds no model, so once it is unwanted nothing need wait for its thread.
+                self.check()
             return self._reports
 
-        outcome = self._threads.start(lambda: preparer(self.choice, self._report))
-        return await self._wait(outcome, patience, progress)
+        def free_latecomer(_: object) -> None:
+            if free and outcome.exception() is None:
+                in_daemon_thread(lambda: free(outcome.result()))
 
-    async def load(self, loader: Loader, patience: float) -> Scorer:
-        outcome = self._threads.start(lambda: loader(self.choice, self._report))
+        self.check()
+        outcome = in_daemon_thread(lambda: step(self.choice, self._report))
+        self.latest_step = outcome
         try:
-            return await self._wait(outcome, patience, lambda: self._reports)
+            return await unless_hung(outcome, "the load", timeout, self._timing, progress)
         except (HungError, asyncio.CancelledError):
-            outcome.add_done_callback(self._free_latecomer)
+            self.is_wanted = lambda: False
+            outcome.add_done_callback(free_latecomer)
             raise
 
     def check(self) -> None:
-        if self.is_abandoned or not self._is_wanted():
+        if self.is_abandoned or not self.is_wanted():
             # Remembered, since a step may wrap the exception in one of its own.
             self.is_abandoned = True
             raise AbandonedError
-
-    async def _wait(self, outcome: Future[T], patience: float, progress: Callable[[], int]) -> T:
-        try:
-            return await self._threads.wait(outcome, "the load", patience, progress)
-        except (HungError, asyncio.CancelledError):
-            self._is_wanted = lambda: False
-            raise
 
     def _report(self, progress: Progress) -> None:
         self.check()
         self._reports += 1
         self._loop.call_soon_threadsafe(lambda: self.is_abandoned or self._show(progress))
 
-    def _free_latecomer(self, outcome: Future[Scorer]) -> None:
-        if outcome.exception() is None:
-            self._threads.start(outcome.result().close)
+
+class LocalLoader:
+    """Loads models in this process. One that is loaded again must give the canary's answer of before."""
+
+    def __init__(self, open_pipeline: Step["Pipeline"], timing: Timing, observer: Observer) -> None:
+        self._open_pipeline, self._timing, self._observer = open_pipeline, timing, observer
+        self._known_answers: dict[str, str] = {}
+        self._load_seconds: dict[ModelChoice, float] = {}
+        # A newcomer that takes all the memory must not be held against the model that serves.
+        self._is_loading = False
+
+    async def __call__(self, attempt: Attempt) -> Scorer:
+        self._is_loading = True
+        try:
+            pipeline = await self._open(attempt)
+            known = self._known_answers.get(pipeline.fingerprint.id, "")
+            model = LoadedModel(pipeline, self._timing, self._observer, known, lambda: not self._is_loading)
+            await model.start()
+        finally:
+            self._is_loading = False
+        self._known_answers[pipeline.fingerprint.id] = model.known_answer
+        return model
+
+    async def _open(self, attempt: Attempt) -> "Pipeline":
+        started, timeout = monotonic(), self._timing.longest_load
+        if (seconds := self._load_seconds.get(attempt.choice)) is not None:
+            timeout = min(timeout, self._timing.first_run + _RELOAD_SLOWDOWN * seconds)
+        pipeline = await attempt.run(self._open_pipeline, timeout, free=lambda late: late.close())
+        self._load_seconds[attempt.choice] = monotonic() - started
+        return pipeline

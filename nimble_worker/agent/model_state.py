@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nimble_worker.agent.allowed_models import refusal_of
+from nimble_worker.agent.timing import Timing
 from nimble_worker.agent.turns import SWAPPING
+from nimble_worker.core.backoff import backoff
 from nimble_worker.core.errors import DownloadError, NimbleError
 from nimble_worker.core.job import Job
-from nimble_worker.core.scorer import Progress
-from nimble_worker.core.timing import Timing, backoff
+from nimble_worker.core.scorer import ModelInfo, Progress
 from nimble_worker.paddler.desired_state import DesiredState
 from nimble_worker.paddler.model_choice import ModelChoice, Refusal, choose, issues_of_failure
 from nimble_worker.paddler.outgoing import Application, Issue, SlotIssue, Status
@@ -23,12 +24,12 @@ _MOST_FAULTS = 3
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class ServingModel:
     """A model that has passed its canary."""
 
     choice: ModelChoice
     slots: int
-    metadata: Mapping[str, str]
+    info: ModelInfo
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class ModelState:
         self._faults, self._last_fault_at = 0, -math.inf
         self._has_turn = False
         self._is_leaving = False
-        self.loaded: LoadedModel | None = None
+        self.loaded: ServingModel | None = None
         self.refusal: Refusal | None = None
         self.fault: str | None = None
         self.has_given_up = False
@@ -91,14 +92,12 @@ class ModelState:
         """A worker that is draining keeps the model that it has."""
         self._is_leaving = True
 
-    @property
-    def max_prompt_tokens(self) -> int | None:
-        # As in llama.cpp, a context size of 0 means the model's own.
-        return self._parameters.context_size or None
-
-    def with_image_limit(self, job: Job) -> Job:
+    def with_limits(self, job: Job) -> Job:
         side = self._parameters.image_resize_to_fit
-        return replace(job, max_image_side=min(side, job.max_image_side or side)) if job.images else job
+        if job.images:
+            job = replace(job, max_image_side=min(side, job.max_image_side or side))
+        # As in llama.cpp, a context size of 0 means the model's own.
+        return replace(job, max_prompt_tokens=self._parameters.context_size or None)
 
     def wants(self, choice: ModelChoice) -> bool:
         return choice == self._target
@@ -120,20 +119,17 @@ class ModelState:
     def unloaded(self) -> None:
         self.loaded = None
 
-    def load_succeeded(self, model: LoadedModel) -> bool:
+    def load_succeeded(self, model: ServingModel) -> bool:
         """False if the model is no longer wanted, and must be freed."""
         if not self.wants(model.choice):
-            self.load_abandoned()
+            self.end_attempt()
             return False
         self.loaded, self._proven, self._desired_slots = model, model.choice, model.slots
         self.fault, self._reload_at = None, math.inf
         if self._is_applied:
             self._failure, self._parameters = None, self._wanted_parameters
-        self._end_attempt()
+        self.end_attempt()
         return True
-
-    def load_abandoned(self) -> None:
-        self._end_attempt()
 
     def load_failed(self, choice: ModelChoice, error: NimbleError, now: float) -> None:
         if self.loaded is None and choice == self._proven:
@@ -147,7 +143,7 @@ class ModelState:
             self._failure = _Failure(issues_of_failure(choice, error), count)
             if self.loaded is None and self._proven:
                 self._reload_at = min(self._reload_at, now)
-        self._end_attempt()
+        self.end_attempt()
 
     def broke_down(self, reason: str, now: float) -> None:
         """The model that served is unsound. It is reloaded, unless that has been tried too often."""
@@ -175,8 +171,16 @@ class ModelState:
         return None
 
     def metadata(self) -> Mapping[str, str]:
-        """Never empty, so that this agent can be told from a stock one."""
-        return {"agent": "nimble-worker", **(self.loaded.metadata if self.loaded else {})}
+        """In the strings that Paddler's route can carry. Never empty, which tells it from a stock agent's.
+
+        The canary's answer is also that of its latest run, since a model that gives another is dropped.
+        """
+        metadata = {"agent": "nimble-worker"}
+        if self.loaded:
+            model = self.loaded.info
+            metadata |= {"general.name": model.name, "canary.answer": model.canary_answer}
+            metadata |= {f"fingerprint.{key}": value for key, value in model.fingerprint.model_dump().items()}
+        return metadata
 
     def status(self) -> Status:
         loaded, progress, setback = self.loaded, self.progress, self.refusal or self._failure
@@ -209,7 +213,7 @@ class ModelState:
         # A worker that starts into a refused state has nothing to go on serving.
         return None if self.refusal and not self._proven else self._wanted
 
-    def _end_attempt(self) -> None:
+    def end_attempt(self) -> None:
         self.progress = self.turn_label = None
         if self.loaded:
             self._has_turn = False

@@ -3,11 +3,12 @@
 import asyncio
 import random
 from collections.abc import Callable, Sequence
+from time import monotonic
 
+from nimble_worker.agent.timing import Timing
 from nimble_worker.agent.turns import Turn
 from nimble_worker.core.errors import NimbleError
 from nimble_worker.core.logs import log
-from nimble_worker.core.timing import Timing
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import AgentStatus, Management
 
@@ -23,13 +24,12 @@ class TurnTaker:
 
     async def wait(self, show: Callable[[str], None], is_wanted: Callable[[], bool]) -> bool:
         """True when the turn has come, False once it is no longer wanted."""
-        clock = asyncio.get_running_loop().time
-        turn = Turn(self._timing, random.random(), clock())
+        turn = Turn(self._timing, random.random(), monotonic())
         while is_wanted():
-            show(turn.label(clock()))
+            show(turn.label(monotonic()))
             await asyncio.sleep(self._timing.turn_poll)
             agents = await self._agents()
-            if turn.see(agents, self._own_id(), clock()) and is_wanted():
+            if turn.see(agents, self._own_id(), monotonic()) and is_wanted():
                 if turn.is_blind:
                     log.warning("swapping at a random time, without /api/v1/agents", reason=self._problem)
                 return True

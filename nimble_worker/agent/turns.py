@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from nimble_worker.core.timing import Timing
+from nimble_worker.agent.timing import Timing
 
 WAITING = "waiting to swap: "
 SWAPPING = "swapping: "
@@ -44,7 +44,7 @@ class Turn:
         self._timing = timing
         self._started_at = now
         # Never so short that one failed request would do.
-        self._blind_patience = timing.swap_jitter * (0.1 + 0.9 * jitter)
+        self._blind_timeout = timing.swap_jitter * (0.1 + 0.9 * jitter)
         self._blind_since = math.inf
         self._own_id: str | None = None
         self._claims = self._claim_was_listed = False
@@ -65,7 +65,7 @@ class Turn:
             return False
         if not any(agent.id == own_id and _claims(agent) == self._claims for agent in agents):
             self._blind_since = min(self._blind_since, now)
-            self.is_blind = now - self._blind_since >= self._blind_patience
+            self.is_blind = now - self._blind_since >= self._blind_timeout
             return self.is_blind
         self._blind_since = math.inf
         peers = [agent for agent in agents if agent.id != own_id and self._is_alive(agent, now)]
@@ -99,7 +99,7 @@ class Turn:
         since = since if shown == earlier else now
         self._last_changes[peer.id] = shown, since
         if not peer.slots_total:
-            return now - since < self._timing.turn_patience
+            return now - since < self._timing.turn_timeout
         return now - since < self._timing.silence or not (_claims(peer) or _waits(peer))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from time import monotonic
 
 from nimble_worker.batch.concurrency import ConcurrencyLimit
 from nimble_worker.core.logs import log
@@ -64,7 +65,7 @@ class QueueWatch:
                 agents, queued = await management.agents(), await management.queue_length()
             slots = sum(agent.slots_total for agent in agents)
             busy = sum(min(agent.slots_processing, agent.slots_total) for agent in agents)
-            self._pace.counted(slots=slots, busy=busy, queued=queued, now=_now())
+            self._pace.counted(slots=slots, busy=busy, queued=queued, now=monotonic())
             self._on_change()
             await asyncio.sleep(_CALM_SECONDS)
 
@@ -80,12 +81,12 @@ class QueueWatch:
     async def _probe(self, link: Link) -> float:
         """The seconds until the next."""
         overhead = max(await self._round_trip(link), self._quickest.get(link, _MOST_OVERHEAD_SECONDS))
-        allowed, sent_at = _PROMPT_SECONDS + 2 * overhead, _now()
+        allowed, sent_at = _PROMPT_SECONDS + 2 * overhead, monotonic()
         sending = asyncio.create_task(link.send(_PROBE, lambda: None))
         try:
             is_prompt, _ = await asyncio.wait([sending], timeout=allowed)
             if not is_prompt and link not in self._unserved:
-                self._pace.saw_queue(_now())
+                self._pace.saw_queue(monotonic())
             outcome = await asyncio.wait_for(sending, _LOST_SECONDS)
         except TimeoutError:
             self._unserved.add(link)
@@ -94,15 +95,15 @@ class QueueWatch:
             sending.cancel()
         if isinstance(outcome, Failure) and outcome.cause is not Cause.REFUSED:
             if outcome.cause is Cause.QUEUE_FULL:
-                self._pace.saw_queue(_now())
+                self._pace.saw_queue(monotonic())
             else:
                 self._unserved.add(link)
             return _CALM_SECONDS
         self._unserved.discard(link)
-        self._quickest[link] = min(self._quickest.get(link, _MOST_OVERHEAD_SECONDS), _now() - sent_at)
+        self._quickest[link] = min(self._quickest.get(link, _MOST_OVERHEAD_SECONDS), monotonic() - sent_at)
         if not is_prompt:
             return _CROWDED_SECONDS
-        self._pace.saw_free_slot(_now())
+        self._pace.saw_free_slot(monotonic())
         self._on_change()
         return _CALM_SECONDS
 
@@ -117,11 +118,7 @@ class QueueWatch:
 
 
 async def _connect(host: str, port: str) -> float:
-    started = _now()
+    started = monotonic()
     _, writer = await asyncio.open_connection(host, port)
     writer.close()
-    return _now() - started
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
+    return monotonic() - started

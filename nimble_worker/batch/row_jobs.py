@@ -38,7 +38,7 @@ class RowJobs:
         self._folder = table.file.path.parent if table.file.path else Path()
 
     def __iter__(self) -> Iterator[tuple[Row, Job | NimbleError]]:
-        """What `BulkScorer.score` takes."""
+        """What `score_in_order` takes."""
         return ((row, self.job(row)) for row in self.table.rows())
 
     def job(self, row: Row) -> Job | NimbleError:

@@ -10,8 +10,9 @@ from pathlib import Path
 from nimble_worker.batch.formats import OutputFormat, format_name
 from nimble_worker.batch.output import FileOutput, OnExisting, Output, StreamOutput
 from nimble_worker.batch.row_jobs import RowJobs
-from nimble_worker.batch.scoring import BulkScorer
+from nimble_worker.batch.scoring import model_of, score_in_order
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.scorer import Scorer
 from nimble_worker.core.text_files import user_path
 
 _STANDARD_OUTPUT = (None, "-", "/dev/stdout")
@@ -40,13 +41,14 @@ def open_output(
             )
 
 
-def fill(output: Output, scorer: BulkScorer, on_row: Callable[[], None] = lambda: None) -> None:
+def fill(output: Output, scorer: Scorer, on_row: Callable[[], None] = lambda: None) -> None:
     """Refuses a scorer with another fingerprint than that of the rows already there."""
-    output.begin(scorer.name, scorer.fingerprint)
+    model = model_of(scorer)
+    output.begin(model.name, model.fingerprint)
     if output.was_finished:
         return
     rows = islice(output.jobs.table.rows(), output.summary.rows, None)
-    with closing(scorer.score((row, output.jobs.job(row)) for row in rows)) as outcomes:
+    with closing(score_in_order(scorer, ((row, output.jobs.job(row)) for row in rows))) as outcomes:
         for row, outcome in outcomes:
             output.write(row, outcome)
             on_row()

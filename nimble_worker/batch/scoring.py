@@ -1,17 +1,18 @@
-"""Scores a stream of jobs in order, here or on a fleet, holding only a few at a time."""
+"""Scores a stream of jobs in order, holding only a few at a time."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
+from nimble_worker.aio import LoopThread
+from nimble_worker.checkpoints.files import OnProgress, ignore_progress
+from nimble_worker.core.blocking import wait_for
 from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, ScoringError
 from nimble_worker.core.job import Job
-from nimble_worker.core.logs import log
-from nimble_worker.core.result import Fingerprint, Result
-from nimble_worker.core.scorer import Progress, Scorer
+from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import ModelInfo, Scorer
 from nimble_worker.core.settings import Settings
 
 Tag = TypeVar("Tag")
@@ -24,87 +25,77 @@ _MOST_TRIES = 3
 _LOOKAHEAD = 4
 _MOST_IMAGE_BYTES = 2**28
 
-
-@dataclass(frozen=True)
-class BulkScorer:
-    """Every result has `fingerprint`. `concurrency` is how many jobs can be running at once."""
-
-    name: str
-    fingerprint: Fingerprint
-    submit: Callable[[Job], Future[Result]]
-    concurrency: int
-
-    @classmethod
-    def local(cls, scorer: Scorer) -> "BulkScorer":
-        return cls(scorer.name, scorer.fingerprint, scorer.submit, 2 * scorer.lanes)
-
-    def score(self, jobs: Iterable[tuple[Tag, Job | NimbleError]]) -> Generator[tuple[Tag, Outcome]]:
-        """Each tag, in order, with its job's result or its job's own error.
-
-        An error given in place of a job passes through. Closing the generator withdraws the open jobs.
-        """
-        waiting: deque[tuple[Tag, Job, Future[Result]] | tuple[Tag, NimbleError, None]] = deque()
-        image_bytes = 0
-
-        def settle_first() -> tuple[Tag, Outcome]:
-            nonlocal image_bytes
-            first = waiting[0]
-            outcome = first[1] if first[2] is None else self._settle(first[1], first[2])
-            image_bytes -= _image_bytes(first[1])
-            return waiting.popleft()[0], outcome
-
-        try:
-            for tag, job in jobs:
-                waiting.append((tag, job, self.submit(job)) if isinstance(job, Job) else (tag, job, None))
-                image_bytes += _image_bytes(job)
-                while len(waiting) >= _LOOKAHEAD * self.concurrency or image_bytes > _MOST_IMAGE_BYTES:
-                    yield settle_first()
-            while waiting:
-                yield settle_first()
-        finally:
-            for _, _, ticket in reversed(waiting):
-                if ticket:
-                    ticket.cancel()
-
-    def _settle(self, job: Job, ticket: Future[Result], tries: int = 1) -> Outcome:
-        try:
-            return ticket.result()
-        except _ROW_ERRORS as error:
-            if not error.retryable or tries == _MOST_TRIES:
-                return error
-        finally:
-            ticket.cancel()  # stops the run if the wait was interrupted
-        return self._settle(job, self.submit(job), tries + 1)
-
-
-def _image_bytes(job: Job | NimbleError) -> int:
-    return sum(len(image.data) for image in job.images) if isinstance(job, Job) else 0
+# The scorers' loop. It has a thread of its own, as reading and writing rows can block for any time.
+_loop = LoopThread()
 
 
 @contextmanager
 def open_scorer(
     settings: Settings,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: OnProgress = ignore_progress,
     *,
     fingerprint: str | None = None,
     max_wait_seconds: float | None = None,
-) -> Iterator[BulkScorer]:
+) -> Iterator[Scorer]:
     """The fleet behind `settings.balancer`, or else a model loaded here.
 
     A fleet keeps to `fingerprint`, or to that of the first worker to answer. It waits out an
     outage, for at most `max_wait_seconds` if that is given.
     """
-    if not settings.balancer:
-        from nimble_worker.worker.classifier import Classifier
+    if settings.balancer:
+        from nimble_worker.batch.fleet import BatchFleet
 
-        with Classifier(**settings.for_classifier(), on_progress=on_progress) as classifier:
-            yield BulkScorer.local(classifier)
-        return
+        start = BatchFleet(settings, fingerprint, max_wait_seconds).start
+        scorer: Scorer = wait_for(_loop.submit(start))
+    else:
+        from nimble_worker.worker.loaded_model import LoadedModel
+        from nimble_worker.worker.pipeline import Pipeline
 
-    from nimble_worker.batch.fleet import open_fleet
+        scorer = wait_for(_loop.submit(LoadedModel(Pipeline(settings, on_progress)).start))
+    try:
+        yield scorer
+    finally:
+        wait_for(_loop.submit(scorer.close))
 
-    for key in ("model", "calibration"):
-        if getattr(settings, key) is not None:
-            log.warning(f"--{key} has no effect with --balancer: the workers have their own")
-    with open_fleet(settings, fingerprint, max_wait_seconds) as (greeting, submit, concurrency):
-        yield BulkScorer(greeting.model, greeting.fingerprint, submit, concurrency)
+
+def model_of(scorer: Scorer) -> ModelInfo:
+    """The one that answers every job of a run."""
+    (model,) = wait_for(_loop.submit(scorer.health)).models
+    return model
+
+
+def score_in_order(
+    scorer: Scorer, jobs: Iterable[tuple[Tag, Job | NimbleError]]
+) -> Generator[tuple[Tag, Outcome]]:
+    """Each tag with its job's result, or its job's own error.
+
+    An error given in place of a job passes through. Closing the generator withdraws the open jobs.
+    """
+    waiting: deque[tuple[Tag, Future[Outcome], int]] = deque()
+    held_bytes = 0
+    try:
+        for tag, job in jobs:
+            size = sum(len(image.data) for image in job.images) if isinstance(job, Job) else 0
+            waiting.append((tag, _loop.submit(_outcome_of, scorer, job), size))
+            held_bytes += size
+            while len(waiting) >= _LOOKAHEAD * scorer.capacity or held_bytes > _MOST_IMAGE_BYTES:
+                first, outcome, size = waiting.popleft()
+                held_bytes -= size
+                yield first, wait_for(outcome)
+        while waiting:
+            first, outcome, _ = waiting.popleft()
+            yield first, wait_for(outcome)
+    finally:
+        for _, outcome, _ in reversed(waiting):
+            outcome.cancel()
+
+
+async def _outcome_of(scorer: Scorer, job: Job | NimbleError, tries: int = 1) -> Outcome:
+    if isinstance(job, NimbleError):
+        return job
+    try:
+        return await scorer.score(job)
+    except _ROW_ERRORS as error:
+        if not error.retryable or tries == _MOST_TRIES:
+            return error
+    return await _outcome_of(scorer, job, tries + 1)

@@ -2,19 +2,18 @@
 
 import os
 import signal
-import sys
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, NoReturn
 
+from nimble_worker.cli.exiting import exit_now
 from nimble_worker.cli.options import JOB_DEADLINE, EndpointFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.agent.agent import Agent
     from nimble_worker.agent.loading import Report
     from nimble_worker.agent.monitoring import Monitor
-    from nimble_worker.core.scorer import Scorer
     from nimble_worker.core.settings import Settings
     from nimble_worker.paddler.model_choice import ModelChoice
+    from nimble_worker.worker.pipeline import Pipeline
 
 # Windows has no `loop.add_signal_handler`, so these get plain handlers.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -49,21 +48,23 @@ def agent(
 
     from nimble_worker.agent.agent import Agent
     from nimble_worker.agent.configured_model import allowed_patterns, configured_choice
+    from nimble_worker.agent.loading import LocalLoader
     from nimble_worker.agent.monitoring import Monitor
+    from nimble_worker.agent.timing import Timing
     from nimble_worker.core.question_sets import load_questions
-    from nimble_worker.core.timing import Timing
     from nimble_worker.paddler.endpoint import Endpoint
 
     endpoint, monitor = Endpoint.of(settings), Monitor(settings)
+    timing = Timing(job_deadline=settings.job_deadline_seconds, drain_grace=settings.drain_grace_seconds)
     worker = Agent(
         endpoint,
-        load=partial(_load, settings),
+        load=LocalLoader(partial(_load, settings), timing, monitor.observer),
         prepare=partial(_prepare, settings),
         model=configured_choice(settings),
         allowed=allowed_patterns(settings),
         slots=settings.slots,
         name=settings.name or socket.gethostname(),
-        timing=Timing(job_deadline=settings.job_deadline_seconds, drain_grace=settings.drain_grace_seconds),
+        timing=timing,
         questions=load_questions(settings.questions) if settings.questions else None,
         observer=monitor.observer,
     )
@@ -76,12 +77,10 @@ async def _run_and_exit(worker: "Agent", monitor: "Monitor") -> NoReturn:
     loop = asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(worker.stop))
-    async with monitor.serving(worker.vitals):
+    async with monitor.serving(worker.health):
         await worker.run()
-    # Every job has had its reply. Python's own exit would wait for a thread that is stuck in a
-    # run, a load or a name lookup, or tear the runtime down under it.
-    sys.stderr.flush()
-    os._exit(1 if worker.has_given_up else 0)
+    # Every job has had its reply.
+    exit_now(1 if worker.has_given_up else 0)
 
 
 def _prepare(settings: "Settings", choice: "ModelChoice", report: "Report") -> bool:
@@ -91,14 +90,8 @@ def _prepare(settings: "Settings", choice: "ModelChoice", report: "Report") -> b
     return prepare(settings_for(settings, choice), report)
 
 
-def _load(settings: "Settings", choice: "ModelChoice", report: "Report") -> "Scorer":
+def _load(settings: "Settings", choice: "ModelChoice", report: "Report") -> "Pipeline":
     from nimble_worker.agent.configured_model import settings_for
-    from nimble_worker.worker.classifier import Classifier
+    from nimble_worker.worker.pipeline import open_warmed_up
 
-    arguments = settings_for(settings, choice).for_classifier()
-    with ExitStack() as unless_ready:
-        classifier = unless_ready.enter_context(Classifier(**arguments, on_progress=report))
-        # A device that is too small should fail now, before any slot is offered.
-        classifier.warm_up()
-        unless_ready.pop_all()
-    return classifier
+    return open_warmed_up(settings_for(settings, choice), report)

@@ -83,7 +83,7 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     import time
 
     from nimble_worker.batch.run import fill
-    from nimble_worker.batch.scoring import open_scorer
+    from nimble_worker.batch.scoring import model_of, open_scorer
     from nimble_worker.batch.sidecar import START_AGAIN
     from nimble_worker.cli.progress import loading_progress, row_progress
     from nimble_worker.cli.terminal import printable
@@ -103,7 +103,7 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
             raise SettingsError(
                 f"cannot resume: the fleet's model has changed ({error}); {START_AGAIN}"
             ) from error
-        started = time.perf_counter()
+        model, started = model_of(scorer), time.perf_counter()
         with row_progress(output.jobs.table.total, kept, shown=not output.is_terminal) as advance:
             fill(output, scorer, advance)
         rate = (output.summary.rows - kept) / (time.perf_counter() - started)
@@ -112,4 +112,4 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     output.finish()
     resumed = f", after {kept:,} from an earlier run" if kept else ""
     speed = f"{rate:,.{2 if rate < 10 else 1}f} rows a second"
-    return f"{printable(scorer.name)}, fingerprint {scorer.fingerprint.id}, {speed}{resumed}"
+    return f"{printable(model.name)}, fingerprint {model.fingerprint.id}, {speed}{resumed}"

@@ -21,16 +21,13 @@ def classify(
 
     from nimble_worker.cli.progress import loading_progress
     from nimble_worker.cli.table import print_result
+    from nimble_worker.core.blocking import wait_for
     from nimble_worker.worker.classifier import Classifier
 
     with loading_progress() as on_progress:
         classifier = Classifier(**settings.for_classifier(), on_progress=on_progress)
     with classifier:
-        answering = classifier.submit(replace(job, logits=job.logits or logits))
-        try:
-            result = answering.result()
-        finally:
-            answering.cancel()  # so that Ctrl-C does not wait for the run
+        result = wait_for(classifier.submit(replace(job, logits=job.logits or logits)))
     if as_json or logits:
         print(result.to_json(indent=2))
     else:

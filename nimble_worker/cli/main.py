@@ -12,11 +12,18 @@ from nimble_worker.cli.calibrate import calibrate
 from nimble_worker.cli.classify import classify
 from nimble_worker.cli.doctor import doctor
 from nimble_worker.cli.evaluate import evaluate
+from nimble_worker.cli.exiting import exit_now
 from nimble_worker.cli.fleet import fleet
 from nimble_worker.cli.prompt import prompt
 from nimble_worker.cli.pull import pull
 from nimble_worker.cli.serve import serve
-from nimble_worker.core.errors import InvalidJobError, ModelNotFoundError, NimbleError, SettingsError
+from nimble_worker.core.errors import (
+    HungError,
+    InvalidJobError,
+    ModelNotFoundError,
+    NimbleError,
+    SettingsError,
+)
 
 INVALID_INPUT, FAILURE = 2, 1
 
@@ -48,5 +55,7 @@ def main() -> None:
         app(prog_name="nimble-worker")
     except (NimbleError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        if isinstance(error, HungError):
+            exit_now(FAILURE)
         is_input = isinstance(error, InvalidJobError | SettingsError | ModelNotFoundError)
         sys.exit(INVALID_INPUT if is_input else FAILURE)

@@ -1,18 +1,16 @@
 """`nimble-worker serve`: the HTTP API and its playground."""
 
-import os
 import signal
-import sys
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nimble_worker.cli.exiting import exit_now
 from nimble_worker.cli.options import JOB_DEADLINE, flag, panel, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.scorer import Scorer
     from nimble_worker.core.settings import Settings
-    from nimble_worker.server.backend import Backend
-    from nimble_worker.server.server import Server
+    from nimble_worker.worker.pipeline import Pipeline
 
 _access = panel("Access")
 
@@ -39,44 +37,37 @@ def serve(
     cors_origins: str | None = _access("ORIGINS", "Web origins that may call the API, with commas between."),
 ) -> None:
     """Answer jobs over HTTP, for TypeSafe's and OpenAI's clients, with a playground at /."""
-    from nimble_worker.server.local import LocalBackend
+    import asyncio
+
     from nimble_worker.server.server import Server
 
-    if settings.balancer:
-        _run_until_signalled(Server(_gateway(settings), settings))
-        return
-    backend = LocalBackend(lambda: _load(settings))
-    _run_until_signalled(Server(backend, settings))
-    if backend.is_loading:
-        # Python's own exit would wait for the download, or tear the runtime down under its thread.
-        _exit_now(0)
+    async def open_scorer() -> "Scorer":
+        return _gateway(settings) if settings.balancer else await _local_model(settings, server.fail)
 
-
-def _run_until_signalled(server: "Server") -> None:
-    import asyncio
+    server = Server(open_scorer, settings)
 
     def finish(*_: object) -> None:
         server.stop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda second, _: _exit_now(128 + second))
+            signal.signal(number, lambda second, _: exit_now(128 + second))
+
+    async def run() -> None:
+        if not await server.run():
+            exit_now(0)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, finish)
-    asyncio.run(server.run())
+    asyncio.run(run())
 
 
-def _exit_now(status: int) -> None:
-    sys.stderr.flush()
-    os._exit(status)
-
-
-def _gateway(settings: "Settings") -> "Backend":
+def _gateway(settings: "Settings") -> "Scorer":
+    """It waits for nothing: a gateway may well start before its fleet."""
     from nimble_worker.core.logs import log
-    from nimble_worker.fleet.gateway import GatewayBackend
+    from nimble_worker.fleet.scorer import FleetScorer
 
     if settings.model is not None:
         log.warning("a gateway loads no model, so --model has no effect: the workers have their own")
-    return GatewayBackend(
+    return FleetScorer(
         settings.balancer,
         max_in_flight=settings.max_in_flight,
         deadline_seconds=settings.job_deadline_seconds,
@@ -84,14 +75,20 @@ def _gateway(settings: "Settings") -> "Backend":
     )
 
 
-def _load(settings: "Settings") -> "Scorer":
-    from nimble_worker.cli.progress import loading_progress
-    from nimble_worker.worker.classifier import Classifier
+async def _local_model(settings: "Settings", on_fault: Callable[[str], None]) -> "Scorer":
+    import asyncio
 
-    with ExitStack() as unless_ready:
-        with loading_progress() as on_progress:
-            classifier = Classifier(**settings.for_classifier(), on_progress=on_progress)
-        unless_ready.enter_context(classifier)
-        classifier.warm_up()
-        unless_ready.pop_all()
-    return classifier
+    from nimble_worker.aio import in_daemon_thread
+    from nimble_worker.worker.loaded_model import LoadedModel
+
+    # On a thread, so that health checks are answered while a model downloads.
+    pipeline = await asyncio.wrap_future(in_daemon_thread(lambda: _load(settings)))
+    return await LoadedModel(pipeline).start(on_fault)
+
+
+def _load(settings: "Settings") -> "Pipeline":
+    from nimble_worker.cli.progress import loading_progress
+    from nimble_worker.worker.pipeline import open_warmed_up
+
+    with loading_progress() as on_progress:
+        return open_warmed_up(settings, on_progress)

@@ -16,7 +16,8 @@ NimbleError
     ├── ModelNotFoundError
     ├── ModelAccessError
     ├── DownloadError
-    └── CorruptModelError
+    ├── CorruptModelError
+    └── HungError           start a new process
 """
 
 import json
@@ -130,6 +131,10 @@ class DownloadError(ModelError):
 
 class CorruptModelError(ModelError):
     code = "model_corrupt"
+
+
+class HungError(ModelError):
+    """A thread is stuck, and still has whatever memory it took."""
 
 
 def _path_step(step: str | int) -> str:

@@ -57,6 +57,9 @@ class Job:
     logits: bool = False
     images: tuple[Image, ...] = ()
     max_image_side: int | None = None
+    # No part of its document: the only fingerprint that may answer, and a limit below the model's own.
+    pin: str | None = None
+    max_prompt_tokens: int | None = None
 
     def to_document(self) -> dict[str, Any]:
         questions = {question.id: question.to_document() for question in self.questions}

@@ -1,6 +1,6 @@
 """The seam between what receives jobs and what answers them."""
 
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -18,36 +18,34 @@ class Progress:
     total: int
 
 
-@dataclass(slots=True)
-class Trace:
-    """One job's way through a scorer, filled in as it goes. Times are `time.monotonic()`'s."""
+@dataclass(frozen=True)
+class ModelInfo:
+    """`canary_answer` is a digest, and is known only of a model in this process."""
 
-    submitted_at: float = 0.0
-    tokenize_seconds: float | None = None
-    tokens: int = 0
-    tokens_saved: int = 0
-    run_started_at: float | None = None
-    run_ended_at: float | None = None
+    name: str
+    fingerprint: Fingerprint
+    canary_answer: str = ""
 
 
-def trace_of(ticket: Future[Result]) -> Trace:
-    """Blank if the scorer keeps none."""
-    return getattr(ticket, "trace", None) or Trace()
+@dataclass(frozen=True)
+class Health:
+    """The models that are known to answer. `obstacle` says why a job sent now would fail."""
+
+    models: Sequence[ModelInfo] = ()
+    obstacle: str | None = None
 
 
 class Scorer(Protocol):
-    @property
-    def name(self) -> str: ...
+    """It belongs to one event loop, and never blocks it. Its failures are NimbleErrors."""
 
     @property
-    def fingerprint(self) -> Fingerprint: ...
+    def capacity(self) -> int:
+        """How many calls of `score` keep it busy."""
 
-    @property
-    def lanes(self) -> int:
-        """How many jobs run on the device at once."""
+    async def score(self, job: Job) -> Result:
+        """Cancelling drops the job, or stops its run. A job with a `pin` gets no other fingerprint."""
 
-    def submit(self, job: Job, *, max_prompt_tokens: int | None = None) -> Future[Result]:
-        """Queue a job without blocking. Cancelling the future drops it if it has not started."""
+    async def health(self) -> Health: ...
 
-    def close(self) -> None:
-        """Finish the accepted jobs, then free the model."""
+    async def close(self) -> None:
+        """Finish the accepted jobs, then free what it holds."""

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import BaseModel
 
-from nimble_worker.batch.scoring import BulkScorer
+from nimble_worker.batch.scoring import model_of, score_in_order
 from nimble_worker.core.answers import confidence_of, probabilities_of
 from nimble_worker.core.errors import NimbleError, SettingsError
 from nimble_worker.core.job import Job, Question
 from nimble_worker.core.result import Fingerprint, Result
+from nimble_worker.core.scorer import Scorer
 from nimble_worker.evaluation.graded import Graded, Source, grouped
 
 
@@ -66,10 +67,10 @@ class Run:
     notes: Sequence[str]
 
 
-def run_rows(labelled: Labelled, scorer: BulkScorer, on_row: Callable[[], None] = lambda: None) -> Run:
+def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = lambda: None) -> Run:
     answers: list[Graded] = []
     failures, warnings = list(labelled.failures), list[str]()
-    with closing(scorer.score((row, row.job()) for row in labelled.rows)) as outcomes:
+    with closing(score_in_order(scorer, ((row, row.job()) for row in labelled.rows))) as outcomes:
         for row, outcome in outcomes:
             if isinstance(outcome, NimbleError):
                 failures.append(Failure.of(row.source.file, row.source.row, outcome))
@@ -84,7 +85,8 @@ def run_rows(labelled: Labelled, scorer: BulkScorer, on_row: Callable[[], None] 
     kinds = grouped(warnings, lambda warning: re.sub(r"\d+", "", warning)).values()
     notes = [f"{counted(len(alike), 'warning')} like this: {alike[0]}" for alike in kinds]
     counts = RowCounts(scored=scored, unlabelled=labelled.unlabelled, failed=len(failures))
-    return Run(scorer.name, scorer.fingerprint, answers, counts, failures, [*labelled.notes, *notes])
+    model = model_of(scorer)
+    return Run(model.name, model.fingerprint, answers, counts, failures, [*labelled.notes, *notes])
 
 
 def nothing_scored(first: Failure) -> SettingsError:

@@ -23,7 +23,7 @@ def pace_within(item_timeout: float) -> float:
 
 
 class HedgeDelay:
-    """One balancer's. A queued job is silent too, so where jobs queue, patience grows."""
+    """One balancer's. A queued job is silent too, so where jobs queue, the delay grows."""
 
     def __init__(self) -> None:
         self._longest_wait = 0.0

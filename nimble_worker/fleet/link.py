@@ -37,15 +37,15 @@ class Link:
     def __init__(self, address: str) -> None:
         self.address = address
         self._idle: list[ClientConnection] = []
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._was_reachable = True
 
-    async def send(self, parcel: EncodedJob, on_keep_alive: Callable[[], None]) -> Result | Failure:
+    async def send(self, job: EncodedJob, on_keep_alive: Callable[[], None]) -> Result | Failure:
         """One attempt. Cancelling it withdraws the job from the balancer's queue or its worker."""
         try:
             socket = await self._take_socket()
             try:
-                outcome = await self._converse(socket, parcel, on_keep_alive)
+                outcome = await self._converse(socket, job, on_keep_alive)
             except BaseException:
                 self._later(socket.close())
                 raise
@@ -55,7 +55,7 @@ class Link:
         return outcome
 
     async def close(self) -> None:
-        await asyncio.gather(*self._chores)
+        await asyncio.gather(*self._background)
         idle, self._idle = self._idle, []
         await asyncio.gather(*(socket.close() for socket in idle))
 
@@ -79,11 +79,11 @@ class Link:
         )
 
     async def _converse(
-        self, socket: ClientConnection, parcel: EncodedJob, on_keep_alive: Callable[[], None]
+        self, socket: ClientConnection, job: EncodedJob, on_keep_alive: Callable[[], None]
     ) -> Result | Failure:
         # All of a balancer's clients share one space of ids.
         request_id = uuid.uuid4().hex
-        await socket.send(parcel.frame(request_id), text=True)
+        await socket.send(job.frame(request_id), text=True)
         tokens: list[str] = []
         while True:
             match read_frame(await socket.recv(), request_id):
@@ -91,7 +91,7 @@ class Link:
                     on_keep_alive()
                 case str(token) if not tokens and is_decline(token):
                     self._later(self._await_done(socket))
-                    return read_reply(token, parcel)
+                    return read_reply(token, job)
                 case str(token):
                     tokens.append(token)
                     # 4.0.0 holds `Done` back until TCP acknowledges this token, which takes
@@ -99,7 +99,7 @@ class Link:
                     await socket.pong()
                 case Done():
                     self._idle.append(socket)
-                    return read_reply("".join(tokens), parcel)
+                    return read_reply("".join(tokens), job)
                 case Failure(cause=Cause.FAULT) as failure:
                     # Whatever sent this may not have finished.
                     self._later(socket.close())
@@ -126,10 +126,10 @@ class Link:
                 return
         await socket.close()
 
-    def _later(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _later(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     def _lost(self, error: Exception) -> Failure:
         reason = _reason_for(error)

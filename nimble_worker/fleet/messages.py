@@ -42,8 +42,8 @@ class EncodedJob:
     image_locations: Mapping[str, Location]
 
     @classmethod
-    def of(cls, job: Job, pin: str | None = None) -> "EncodedJob":
-        document = job.to_document() | ({PIN_KEY: pin} if pin else {})
+    def of(cls, job: Job) -> "EncodedJob":
+        document = job.to_document() | ({PIN_KEY: job.pin} if job.pin else {})
         text = _encode(document)
         check_size(len(text) - encoded_size(document), ())
         request = _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": text}}).encode()
@@ -52,7 +52,7 @@ class EncodedJob:
                 (), f"is {len(request)} bytes long as sent; Paddler's limit is {_MAX_REQUEST_BYTES}"
             )
         ids = frozenset(question.id for question in job.questions)
-        return cls(request, ids, pin, _digest(job), _image_locations(job))
+        return cls(request, ids, job.pin, _digest(job), _image_locations(job))
 
     def frame(self, request_id: str) -> bytes:
         return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), self.request)
@@ -88,19 +88,19 @@ def read_frame(frame: str | bytes, request_id: str) -> str | Done | Failure | No
     return _unusable("a frame is not one of Paddler's")
 
 
-def read_reply(text: str, parcel: EncodedJob) -> Result | Failure:
+def read_reply(text: str, job: EncodedJob) -> Result | Failure:
     """What the joined tokens amount to. Only a whole answer to this very job is a result."""
     match document := _json_or_none(text):
         case {"error": {"code": str(code), "message": str(message)} as error}:
-            return _worker_failure(code, message, error, parcel)
+            return _worker_failure(code, message, error, job)
     try:
         result = Result.model_validate(document)
     except ValidationError:
         return _unusable("it is cut off, or is not a nimble-worker's" if text else "it is empty")
-    if result.answers.keys() != parcel.question_ids:
+    if result.answers.keys() != job.question_ids:
         return _unusable("it does not answer the job's questions")
-    if parcel.pin and parcel.pin != (found := result.fingerprint.id):
-        return Failure(Cause.FAULT, errors.FingerprintMismatchError.between(parcel.pin, found))
+    if job.pin and job.pin != (found := result.fingerprint.id):
+        return Failure(Cause.FAULT, errors.FingerprintMismatchError.between(job.pin, found))
     return result
 
 
@@ -134,7 +134,7 @@ def _balancer_failure(code: int, words: str) -> Failure:
     return Failure(cause, UnavailableError(f"the balancer reports {code}: {words[:200]}"))
 
 
-def _worker_failure(code: str, message: str, document: dict[str, Any], parcel: EncodedJob) -> Failure:
+def _worker_failure(code: str, message: str, document: dict[str, Any], job: EncodedJob) -> Failure:
     """The error that the worker raised, as the same class with the same words."""
     retryable = document.get("retryable") is True
     error: NimbleError
@@ -150,7 +150,7 @@ def _worker_failure(code: str, message: str, document: dict[str, Any], parcel: E
         case _ if isinstance(field := document.get("field"), str):
             kind = _JOB_ERRORS.get(code, InvalidJobError)
             error = kind(
-                parcel.image_locations.get(field) or _location_of(field), message.removeprefix(f"{field}: ")
+                job.image_locations.get(field) or _location_of(field), message.removeprefix(f"{field}: ")
             )
         case errors.DeviceError.code:
             error = errors.DeviceError(message)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-from nimble_worker.core.timing import backoff
+from nimble_worker.core.backoff import backoff
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.hedging import MOST_COPIES, SILENCE_SECONDS, HedgeDelay, pace_within
 from nimble_worker.fleet.quarantine import Quarantine
@@ -34,7 +34,7 @@ class _Balancer:
     in_flight: int = 0
     failures: int = 0
     rest_until: float = -math.inf
-    patience: HedgeDelay = field(default_factory=HedgeDelay)
+    hedge_delay: HedgeDelay = field(default_factory=HedgeDelay)
 
 
 @dataclass(eq=False)
@@ -132,12 +132,14 @@ class Policy:
         # It may only be queued, and then each copy of a suspect could take a worker down.
         if self._quarantine.is_suspect(delivery.digest, now):
             return math.inf
-        return delivery.stirred_at + newest.balancer.patience.seconds(delivery.size, now) * len(delivery.open)
+        return delivery.stirred_at + newest.balancer.hedge_delay.seconds(delivery.size, now) * len(
+            delivery.open
+        )
 
     def heard(self, attempt: Attempt, fingerprint: str | None, now: float) -> None:
         """A worker is at work on the job. Give its fingerprint, if that is known."""
         if attempt.heard_at is None:
-            attempt.balancer.patience.note_wait(now - attempt.sent_at, now)
+            attempt.balancer.hedge_delay.note_wait(now - attempt.sent_at, now)
         attempt.heard_at = attempt.delivery.stirred_at = now
         self._worker_replied(attempt.balancer)
         attempt.balancer.window = min(self._max_in_flight, attempt.balancer.window + _WINDOW_GROWTH)
@@ -198,7 +200,7 @@ class Policy:
         if cause is Cause.WORKER_SILENT:
             delivery.copy_seconds = min(delivery.copy_seconds, pace_within(silent_for))
         elif cause is Cause.UNSERVED:
-            balancer.patience.note_wait(silent_for, now)
+            balancer.hedge_delay.note_wait(silent_for, now)
         match cause:
             case Cause.DECLINED:
                 delivery.searching_since = min(delivery.searching_since, now)
@@ -208,7 +210,7 @@ class Policy:
                 self._quarantine.lost_worker(delivery.digest, attempt.sent_at, now)
             case Cause.QUEUE_FULL:
                 balancer.window = max(1, balancer.in_flight - 1)
-                balancer.patience.note_full_queue(now)
+                balancer.hedge_delay.note_full_queue(now)
             case Cause.BALANCER_LOST | Cause.UNSERVED | Cause.WORKER_SILENT if now >= balancer.rest_until:
                 balancer.failures += 1
                 balancer.rest_until = now + backoff(balancer.failures, _FIRST_REST, _LONGEST_REST)

@@ -39,12 +39,7 @@ class Admission:
     @property
     def limit(self) -> int:
         is_short = self._clock() < self._short_queue_until
-        return self._turns + (self._short_queue if is_short else self._max_queue)
-
-    @property
-    def _turns(self) -> int:
-        # A backend with no capacity is still asked, as it knows best what to say.
-        return max(1, self._capacity())
+        return self._capacity() + (self._short_queue if is_short else self._max_queue)
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -95,6 +90,6 @@ class Admission:
 
     def _call_next(self) -> None:
         newest_first = self._clock() < self._newest_first_until
-        while self._waiting and self._running < self._turns:
+        while self._waiting and self._running < self._capacity():
             self._running += 1
             (self._waiting.pop() if newest_first else self._waiting.popleft()).set_result(None)

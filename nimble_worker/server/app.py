@@ -16,16 +16,14 @@ from nimble_worker.core.result import Result
 from nimble_worker.core.settings import Settings
 from nimble_worker.server import openapi, playground
 from nimble_worker.server.access import Access
-from nimble_worker.server.backend import Backend
 from nimble_worker.server.chat import chat_call
 from nimble_worker.server.envelope import REQUEST_ID_HEADERS, Refusals, RequestIds
 from nimble_worker.server.errors import RequestError, error_response
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, Jobs, system_one_call
 
 
-def create_app(backend: Backend, settings: Settings, access: Access) -> ASGIApp:
+def create_app(jobs: Jobs, settings: Settings, access: Access) -> ASGIApp:
     questions = load_questions(settings.questions) if settings.questions else None
-    jobs = Jobs(backend, max_queue=settings.max_queue, deadline_seconds=settings.job_deadline_seconds)
     started = datetime.now(UTC)
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(docs_url=None, redoc_url=None, generate_unique_id_function=lambda route: route.name)
@@ -53,7 +51,7 @@ def create_app(backend: Backend, settings: Settings, access: Access) -> ASGIApp:
     @app.get("/v1/models", responses=openapi.refusals(401, 403, 503), openapi_extra=openapi.KEYED)
     async def list_models() -> openapi.Models:
         """The models that answer. Their dates are when this server started."""
-        names = await backend.models()
+        names = sorted({model.name for model in (await jobs.health()).models})
         return openapi.Models(
             models=[
                 openapi.TypeSafeModel(
@@ -77,8 +75,8 @@ def create_app(backend: Backend, settings: Settings, access: Access) -> ASGIApp:
     @app.get("/ready", responses=openapi.refusals(503))
     async def ready() -> openapi.Status:
         """A job could be answered."""
-        if not await backend.is_ready():
-            raise UnavailableError("no model is ready to answer")
+        if obstacle := (await jobs.health()).obstacle:
+            raise UnavailableError(obstacle)
         return openapi.Status()
 
     @app.get("/metrics", response_class=PlainTextResponse)

@@ -10,11 +10,11 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from nimble_worker.core.errors import DeadlineError
+from nimble_worker.core.errors import DeadlineError, UnavailableError
 from nimble_worker.core.job import Job, parse_job
 from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import Health, Scorer
 from nimble_worker.server.admission import Admission
-from nimble_worker.server.backend import Backend
 from nimble_worker.server.bodies import LARGE_BODY_BYTES, Body, BodyMemory, Hold, read_body
 from nimble_worker.server.errors import RequestError
 from nimble_worker.server.metrics import Metrics
@@ -42,12 +42,17 @@ def system_one_call(body: Body) -> Call:
 
 
 class Jobs:
-    def __init__(self, backend: Backend, *, max_queue: int, deadline_seconds: float) -> None:
-        self._backend, self._deadline_seconds = backend, deadline_seconds
-        self._admission = Admission(lambda: backend.capacity, max_queue)
+    def __init__(self, *, max_queue: int, deadline_seconds: float) -> None:
+        # None while it loads.
+        self.scorer: Scorer | None = None
+        self._deadline_seconds = deadline_seconds
+        self._admission = Admission(lambda: self.scorer.capacity if self.scorer else 1, max_queue)
         self._large_bodies = ThreadPoolExecutor(1, "nimble-decode")
         self._memory = BodyMemory()
         self.metrics = Metrics(self._admission)
+
+    async def health(self) -> Health:
+        return await self.scorer.health() if self.scorer else Health(obstacle="the model is still loading")
 
     async def respond(self, request: Request, decode: Decode) -> Response:
         with self.metrics.job(), self._admission.place(), self._memory.share() as hold:
@@ -59,8 +64,10 @@ class Jobs:
         try:
             async with asyncio.timeout(self._deadline_seconds):
                 call = await self._decoded(body, hold, decode)
+                if self.scorer is None:
+                    raise UnavailableError("the model is still loading; /ready says when it can answer")
                 async with self._admission.turn():
-                    result = await self._backend.answer(call.job, fingerprint=pinned)
+                    result = await self.scorer.score(replace(call.job, pin=pinned))
         except TimeoutError:
             raise DeadlineError(
                 f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"

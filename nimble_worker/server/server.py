@@ -1,29 +1,44 @@
 """Runs the API on a socket, from the first health check to the last reply."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
+from nimble_worker.core.errors import ModelError
 from nimble_worker.core.logs import log
+from nimble_worker.core.scorer import Scorer
 from nimble_worker.core.settings import Settings
 from nimble_worker.server.access import Access
 from nimble_worker.server.app import create_app
-from nimble_worker.server.backend import Backend
+from nimble_worker.server.jobs import Jobs
 from nimble_worker.server.listener import HttpServer, listen, url_of
 
 
 class Server:
-    """Binds at once, so that a bad setting or a taken port is found before any model loads."""
+    """Binds at once, so that a bad setting or a taken port is found before any model loads.
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    `open_scorer` runs while the server already listens, and an error in it stops the server.
+    """
+
+    def __init__(self, open_scorer: Callable[[], Awaitable[Scorer]], settings: Settings) -> None:
         access = Access.from_settings(settings)
-        self._backend, self._uvicorn = backend, HttpServer(create_app(backend, settings, access))
+        self._open_scorer = open_scorer
+        self._jobs = Jobs(max_queue=settings.max_queue, deadline_seconds=settings.job_deadline_seconds)
+        self._uvicorn = HttpServer(create_app(self._jobs, settings, access))
         self._socket = listen(settings.addr, "addr", access.check_listener)
         self.url = url_of(self._socket)
+        self._fault: str | None = None
 
     def stop(self) -> None:
         """Take no new connection, and finish the accepted requests. Safe from any thread."""
         self._uvicorn.should_exit = True
 
-    async def run(self) -> None:
+    def fail(self, reason: str) -> None:
+        """Stop, and have `run` raise ModelError: a new process gets a sound model."""
+        self._fault = reason
+        self.stop()
+
+    async def run(self) -> bool:
+        """False if it was stopped before it had a scorer, whose load may then still be under way."""
         log.info("listening", url=self.url)
         starting = asyncio.create_task(self._start())
         try:
@@ -33,12 +48,16 @@ class Server:
         finally:
             starting.cancel()
             self._socket.close()
-            await self._backend.close()
+            if self._jobs.scorer:
+                await self._jobs.scorer.close()
+        if self._fault:
+            raise ModelError(self._fault)
         log.info("stopped")
+        return self._jobs.scorer is not None
 
     async def _start(self) -> None:
         try:
-            await self._backend.start()
+            self._jobs.scorer = await self._open_scorer()
         except Exception:
             self.stop()
             raise

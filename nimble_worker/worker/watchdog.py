@@ -4,8 +4,6 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from nimble_worker.core.timing import Stopwatch, Timing
-
 # How many times slower than the slowest recent one a run may be. Attention is quadratic, and
 # a CPU may be shared.
 _SLOWDOWN = 20
@@ -18,9 +16,37 @@ _CANARY_SHARE = 0.01
 _TICKS_BEFORE_IDLE = 4
 
 
+@dataclass(frozen=True)
+class WatchdogTiming:
+    """In seconds."""
+
+    # Between looks at the runs in progress.
+    tick: float = 0.25
+    # The least time that a run is given, and all that freeing a model is.
+    hung_after: float = 30.0
+    # For a model's first run, before its pace is known, and for a model that starts none.
+    first_run: float = 600.0
+    canary_interval: float = 60.0
+
+
+class Stopwatch:
+    """Read at every tick, it leaves out the time for which the process was stopped or suspended."""
+
+    def __init__(self, tick: float, now: float) -> None:
+        self._longest_step = 4 * tick
+        self._read_at = now
+        self.seconds = 0.0
+
+    def advance(self, now: float) -> float:
+        step = min(now - self._read_at, self._longest_step)
+        self._read_at = now
+        self.seconds += step
+        return step
+
+
 @dataclass(eq=False)
 class Run:
-    """A job inside a scorer, cancelled or not. Its owner keeps the first two fields current."""
+    """A job inside a pipeline, cancelled or not. Its owner keeps the first two fields current."""
 
     tokens: int = 0
     is_running: bool = False
@@ -38,7 +64,7 @@ class Watchdog:
     So a job that is merely slow costs only itself, and the canary judges the worker.
     """
 
-    def __init__(self, timing: Timing, now: float) -> None:
+    def __init__(self, timing: WatchdogTiming, now: float) -> None:
         self._timing = timing
         self._stopwatch = Stopwatch(timing.tick, now)
         self._runs: set[Run] = set()
@@ -60,10 +86,9 @@ class Watchdog:
         self._idle = 0.0
         return run
 
-    def answered(self, run: Run, seconds: float | None) -> None:
-        """`seconds` is the scorer's own measure, which is finer but includes any suspension."""
-        if seconds is not None:
-            run.seconds = min(seconds, run.seconds + 4 * self._timing.tick)
+    def answered(self, run: Run, seconds: float) -> None:
+        """`seconds` is the pipeline's own measure, which is finer but includes any suspension."""
+        run.seconds = min(seconds, run.seconds + 4 * self._timing.tick)
         self._seconds_per_token.append(run.seconds / max(run.tokens, 1))
         self._runs.remove(run)
         self._stalled = 0.0

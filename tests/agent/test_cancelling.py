@@ -22,9 +22,9 @@ def fill(worker, dispatch):
     """Both lanes run a job, and a third waits for them."""
     for state in HELD:
         dispatch(state)
-    eventually(lambda: set(HELD) <= set(worker.scorer.started))
+    eventually(lambda: set(HELD) <= set(worker.pipeline.started))
     dispatch("queued")
-    eventually(lambda: "queued" in worker.scorer.submitted)
+    eventually(lambda: "queued" in worker.pipeline.submitted)
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -47,7 +47,7 @@ def test_the_slot_count_stays_right_in_every_dialect(listener, start_worker, rel
     worker.release.set()
     assert "answers" in peer.reply("hold 2")
     peer.until_status(slots_processing=0, slots_total=3)
-    assert "queued" not in worker.scorer.started
+    assert "queued" not in worker.pipeline.started
     assert worker.observer.outcomes == ["ok", "cancelled", "cancelled", "ok"]
 
 
@@ -66,12 +66,12 @@ def test_the_slot_count_stays_right_at_a_real_balancer(balancer, start_worker, c
             sockets[request_id].send(json.dumps({"Notification": {"StopRespondingTo": request_id}}))
         sockets[request_id].close()
         balancer.agent(slots_processing=still_open)
-        eventually(lambda: worker.agent.vitals().slots_busy == still_open)  # noqa: B023
+        eventually(lambda: worker.agent.health().slots_busy == still_open)  # noqa: B023
 
     worker.release.set()
     assert "answers" in receive_document(sockets["hold 2"])
     balancer.agent(slots_processing=0, slots_total=3)
-    assert "queued" not in worker.scorer.started
+    assert "queued" not in worker.pipeline.started
     assert worker.observer.outcomes == ["ok", "cancelled", "cancelled", "ok"]
 
 
@@ -84,7 +84,7 @@ def test_the_slot_count_stays_right_when_the_same_ids_are_cancelled_again(balanc
         with balancer.client_socket() as socket:
             for request_id in "abc":
                 send(socket, request_id, job_text("hold"))
-            eventually(lambda: worker.agent.vitals().slots_busy == 3)
+            eventually(lambda: worker.agent.health().slots_busy == 3)
         balancer.agent(slots_processing=0)
         eventually(lambda: worker.observer.outcomes == ["cancelled"] * cancelled)  # noqa: B023
 

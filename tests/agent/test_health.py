@@ -4,18 +4,17 @@ import itertools
 import json
 import math
 import threading
-from concurrent.futures import Future
 
 import pytest
 
 from nimble_worker.core.errors import ModelError, ScoringError, UnavailableError
 from nimble_worker.core.result import NoulAnswer
-from nimble_worker.core.scorer import Trace
 from nimble_worker.worker.canary import CANARY
-from tests.rigs.fakes import PATIENCE, FakeScorer, eventually, job_text
+from nimble_worker.worker.ticket import Ticket
+from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
 
 
-class Ailing(FakeScorer):
+class Ailing(FakePipeline):
     """Its logit can be moved, and `ailment(job)` runs before each job."""
 
     logit = 1.0
@@ -23,19 +22,19 @@ class Ailing(FakeScorer):
     def ailment(self, job):
         pass
 
-    def _score(self, job, limit):
+    def _score(self, job):
         self.ailment(job)
         answer = NoulAnswer(noul=0.75, logits={"false": 0.0, "true": self.logit})
-        result = super()._score(job, limit)
+        result = super()._score(job)
         return result.model_copy(update={"answers": dict.fromkeys(result.answers, answer)})
 
 
-class Stoppable(Future):
+class Stoppable(Ticket):
     """A run that goes on until it is interrupted, as a real one that is merely slow."""
 
     def __init__(self):
         super().__init__()
-        self.trace = Trace(submitted_at=1, tokens=1, run_started_at=1)
+        self.tokens, self.run_started_at = 1, 1.0
         self.set_running_or_notify_cancel()
 
     def cancel(self):
@@ -54,7 +53,7 @@ def reasons(peer):
 @pytest.fixture
 def serving(listener, start_worker):
     def start(**options):
-        worker = start_worker(listener, **{"make_scorer": Ailing} | options)
+        worker = start_worker(listener, **{"make_pipeline": Ailing} | options)
         return worker, listener.greet().until_serving()
 
     return start
@@ -65,16 +64,16 @@ def test_one_changed_bit_withdraws_an_idle_worker_until_a_reload_gives_the_old_b
     known = peer.metadata()["canary.answer"]
     worker.before_load["configured"] = lambda report: worker.release.wait(PATIENCE)
 
-    worker.scorer.logit = math.nextafter(1.0, 2.0)
+    worker.pipeline.logit = math.nextafter(1.0, 2.0)
 
     peer.until_status(slots_total=0)
     assert f"answer changed from {known}" in reasons(peer)
-    assert "canary" in worker.agent.vitals().fault
+    assert "canary" in worker.agent.health().fault
     assert peer.ask("late")["error"]["code"] == "unavailable"
     worker.release.set()
     peer.until_status(slots_total=2, issues=[], state_application_status="Applied")
-    assert (peer.metadata()["canary.answer"], worker.agent.vitals().is_ready) == (known, True)
-    assert [scorer.closed for scorer in worker.scorers] == [True, False]
+    assert (peer.metadata()["canary.answer"], worker.agent.health().obstacle) == (known, None)
+    assert [pipeline.closed for pipeline in worker.pipelines] == [True, False]
     assert worker.observer.jobs == []
 
 
@@ -85,14 +84,14 @@ def test_a_worker_whose_reloads_give_other_bits_gives_up(serving, monkeypatch):
 
     peer.until(lambda: peer.deregistered)
     worker.ended.result(PATIENCE)
-    assert (worker.agent.has_given_up, len(worker.scorers), peer.slots_shown) == (True, 3, [0, 2, 0])
+    assert (worker.agent.has_given_up, len(worker.pipelines), peer.slots_shown) == (True, 3, [0, 2, 0])
     assert "3 faults" in reasons(peer)
 
 
 def test_a_model_whose_bits_vary_is_never_offered(listener, start_worker, monkeypatch):
     logits = itertools.count()
     monkeypatch.setattr(Ailing, "logit", property(lambda _: next(logits)))
-    start_worker(listener, make_scorer=Ailing)
+    start_worker(listener, make_pipeline=Ailing)
     peer = listener.greet()
 
     peer.until_status(state_application_status="AttemptedAndNotAppliable")
@@ -102,7 +101,7 @@ def test_a_model_whose_bits_vary_is_never_offered(listener, start_worker, monkey
 
 def test_repeated_failures_call_the_canary_which_withdraws_a_broken_worker(serving):
     worker, peer = serving()
-    worker.scorer.ailment = broken
+    worker.pipeline.ailment = broken
 
     assert [peer.ask(str(number))["error"]["code"] for number in range(3)] == ["scoring_failed"] * 3
 
@@ -119,7 +118,7 @@ def test_bad_jobs_never_withdraw_a_sound_worker(serving):
 
     eventually(lambda: worker.observer.events.count("canary_passed") > 1)
     assert "answers" in peer.ask("good")
-    assert (peer.slots_shown, len(worker.scorers)) == ([0, 2], 1)
+    assert (peer.slots_shown, len(worker.pipelines)) == ([0, 2], 1)
 
 
 def test_a_canary_that_fails_only_beside_a_greedy_job_withdraws_nothing(serving):
@@ -131,9 +130,9 @@ def test_a_canary_that_fails_only_beside_a_greedy_job_withdraws_nothing(serving)
             starved.set()
             raise ScoringError("out of memory")
 
-    worker.scorer.ailment = starve
+    worker.pipeline.ailment = starve
     peer.send(peer.prompt("greedy", job_text("hold")))
-    eventually(lambda: "hold" in worker.scorer.started)
+    eventually(lambda: "hold" in worker.pipeline.started)
     for number in range(3):
         peer.ask(str(number), "crash")
     assert starved.wait(PATIENCE)
@@ -148,8 +147,8 @@ def test_a_canary_that_fails_only_beside_a_greedy_job_withdraws_nothing(serving)
 
 def test_a_slow_job_that_can_be_stopped_costs_only_itself(serving):
     worker, peer = serving(hung_after=1)
-    usual = worker.scorer.submit
-    worker.scorer.submit = lambda job, **limits: Stoppable() if job.state == "slow" else usual(job, **limits)
+    usual = worker.pipeline.enqueue
+    worker.pipeline.enqueue = lambda job: Stoppable() if job.state == "slow" else usual(job)
 
     error = peer.ask("slow", "slow")["error"]
 
@@ -163,7 +162,7 @@ def test_a_hung_run_fails_the_open_jobs_and_the_worker_recovers_if_it_ever_ends(
     worker, peer = serving(hung_after=1, slots=3)
     for state in ("hold 1", "hold 2"):
         peer.send(peer.prompt(state, job_text(state)))
-    eventually(lambda: {"hold 1", "hold 2"} <= set(worker.scorer.started))
+    eventually(lambda: {"hold 1", "hold 2"} <= set(worker.pipeline.started))
 
     error = peer.ask("queued")["error"]
     peer.until_status(slots_total=0)
@@ -184,20 +183,20 @@ def test_a_worker_with_a_thread_that_stays_stuck_gives_up(serving, stuck_in):
 
     if stuck_in == "a cancelled job":
         peer.send(peer.prompt("a", job_text("hold")))
-        eventually(lambda: "hold" in worker.scorer.started)
+        eventually(lambda: "hold" in worker.pipeline.started)
         peer.send(peer.stop("a"))
     elif stuck_in == "the canary":
-        worker.scorer.ailment = stick
+        worker.pipeline.ailment = stick
     elif stuck_in == "close":
-        worker.scorer.close = stick
+        worker.pipeline.close = stick
         peer.send(peer.set_state({"LocalToAgent": "/next"}))
     else:
-        worker.before_load["configured"], worker.scorer.ailment = stick, broken
+        worker.before_load["configured"], worker.pipeline.ailment = stick, broken
 
     peer.until(lambda: peer.deregistered)
     assert (peer.status["slots_total"], "hung" in reasons(peer)) == (0, True)
     assert worker.agent.has_given_up
-    assert worker.agent.vitals().fault
+    assert worker.agent.health().fault
 
 
 def test_a_worker_that_cannot_reload_gives_up(serving):
@@ -205,7 +204,7 @@ def test_a_worker_that_cannot_reload_gives_up(serving):
         raise ModelError("the device is gone")
 
     worker, peer = serving(canary_interval=0.05)
-    worker.before_load["configured"], worker.scorer.ailment = gone, broken
+    worker.before_load["configured"], worker.pipeline.ailment = gone, broken
 
     peer.until(lambda: peer.deregistered)
 

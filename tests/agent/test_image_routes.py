@@ -13,7 +13,7 @@ import typesafe_sdk as sdk
 
 from nimble_worker import AsyncFleetClassifier, Classifier, FleetClassifier, InvalidJobError
 from nimble_worker.core.question_sets import load_questions
-from tests.rigs.fakes import PATIENCE, FakeScorer
+from tests.rigs.fakes import PATIENCE, FakePipeline
 from tests.rigs.real_balancer import document_in
 from tests.server import rig
 from tests.support import run_command
@@ -99,7 +99,9 @@ def test_lfm2_gives_the_same_bits_by_every_route_on_one_machine(folder, expected
 def test_lfm2_gives_the_same_bits_by_every_route_to_a_fleet(
     folder, expected, balancer, start_worker, start_gateway
 ):
-    start_worker(balancer, make_scorer=lambda *_: load(folder), questions=load_questions(folder / "set.json"))
+    start_worker(
+        balancer, make_pipeline=lambda *_: load(folder), questions=load_questions(folder / "set.json")
+    )
     gateway = start_gateway("--balancer", balancer.inference, "--questions", folder / "set.json")
     balancer.await_slots(2)
 
@@ -133,13 +135,13 @@ def test_the_largest_images_cross_a_balancer_whose_http_takes_2_mib(
     balancer = start_balancer("--inference-item-timeout", "30000")
     arrived = []
 
-    class Keeping(FakeScorer):
-        def submit(self, job, **options):
+    class Keeping(FakePipeline):
+        def enqueue(self, job):
             arrived.extend(image.data for image in job.images)
-            return super().submit(job, **options)
+            return super().enqueue(job)
 
     # With --questions, a raw prompt is read as a conversation is: the longer of the two ways.
-    start_worker(balancer, make_scorer=Keeping, questions=load_questions("sentiment"))
+    start_worker(balancer, make_pipeline=Keeping, questions=load_questions("sentiment"))
     gateway = start_gateway("--balancer", balancer.inference)
     balancer.await_slots(2)
     files = [Random(size).randbytes(size * 2**20) for size in (16, 8)]

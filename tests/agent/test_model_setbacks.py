@@ -63,9 +63,9 @@ def test_a_states_parameters_wait_for_its_model():
     rig = Rig.serving("4.1.0")
     rig.desire(GGUF, context_size=10)
     rig.desire(NEXT, context_size=20)
-    assert rig.models.max_prompt_tokens == 8192
+    assert rig.max_prompt_tokens == 8192
     rig.load()
-    assert rig.models.max_prompt_tokens == 20
+    assert rig.max_prompt_tokens == 20
 
 
 @every_release
@@ -75,10 +75,10 @@ def test_a_balancer_that_forgot_changes_no_parameter_but_an_operator_can(release
 
     rig.connect()
     rig.desire("None")
-    assert rig.models.max_prompt_tokens == 20
+    assert rig.max_prompt_tokens == 20
 
     rig.desire("None")
-    assert rig.models.max_prompt_tokens == 8192
+    assert rig.max_prompt_tokens == 8192
 
 
 def test_an_unreadable_state_costs_nothing_on_a_new_connection_either():
@@ -101,8 +101,8 @@ def test_the_smaller_image_limit_wins(own, expected):
     rig.desire(image_resize_to_fit=512)
     job = Job("text", (), images=(Image(b"", ("images", 0)),), max_image_side=own)
 
-    assert rig.models.with_image_limit(job).max_image_side == expected
-    assert rig.models.with_image_limit(Job("text", ())).max_image_side is None
+    assert rig.models.with_limits(job).max_image_side == expected
+    assert rig.models.with_limits(Job("text", ())).max_image_side is None
 
 
 def test_a_projection_changes_nothing():

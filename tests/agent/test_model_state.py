@@ -195,4 +195,4 @@ def test_an_invalid_state_is_reported_by_field_and_changes_nothing(release):
 def test_context_size_is_the_prompt_limit_and_zero_leaves_it_to_the_model(context_size, limit):
     rig = Rig.serving("3.0.0")
     rig.desire(context_size=context_size)
-    assert rig.models.max_prompt_tokens == limit
+    assert rig.max_prompt_tokens == limit

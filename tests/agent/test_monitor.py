@@ -1,25 +1,26 @@
 import asyncio
 import json
-from concurrent.futures import Future
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nimble_worker import Classifier
+from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring import Monitor
 from nimble_worker.agent.monitoring.busy_time import BusyTime
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import job_from
 from nimble_worker.core.question_sets import questions_document
 from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, Usage
-from nimble_worker.core.scorer import Trace
 from nimble_worker.core.settings import Settings
 from nimble_worker.store.resolve import open_layout
-from nimble_worker.worker.observer import Health
+from nimble_worker.worker.ticket import Ticket
 
 FINGERPRINT = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x"))
-READY = Health(connected=True, slots_offered=2, slots_busy=1, model='a "model"\n', fingerprint=FINGERPRINT)
+READY = AgentHealth(
+    connected=True, slots_offered=2, slots_busy=1, model='a "model"\n', fingerprint=FINGERPRINT
+)
 ROUTING = {"team": {"type": "choice", "criteria": ["billing", "sales"]}, "urgent": {"type": "noul"}}
 
 
@@ -27,22 +28,28 @@ def monitor_with(**settings):
     return Monitor(Settings(metrics_addr="127.0.0.1:0", **settings))
 
 
-def get(monitor, vitals, *routes):
+def get(monitor, health, *routes):
     async def ask():
-        async with monitor.serving(lambda: vitals), httpx.AsyncClient(trust_env=False) as client:
+        async with monitor.serving(lambda: health), httpx.AsyncClient(trust_env=False) as client:
             return [await client.get(monitor.url + route) for route in routes]
 
     return asyncio.run(ask())
 
 
-def scrape(monitor, vitals=READY):
-    (reply,) = get(monitor, vitals, "/metrics")
+def scrape(monitor, health=READY):
+    (reply,) = get(monitor, health, "/metrics")
     samples = (sample for family in text_string_to_metric_families(reply.text) for sample in family.samples)
     return {(sample.name, *dict(sorted(sample.labels.items())).values()): sample.value for sample in samples}
 
 
+def started_at(moment):
+    ticket = Ticket()
+    ticket.run_started_at = moment
+    return ticket
+
+
 def answer(monitor, questions, answers):
-    ticket = Future()
+    ticket = started_at(1.0)
     monitor.observer.job_submitted(job_from({"state": "secret", "questions": questions}), ticket, 1)
     ticket.set_result(
         Result(model="m", answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
@@ -50,22 +57,22 @@ def answer(monitor, questions, answers):
 
 
 @pytest.mark.parametrize(
-    ("vitals", "health", "ready", "reason"),
+    ("health", "alive", "ready", "reason"),
     [
         (READY, 200, 200, None),
-        (Health(), 200, 503, "not connected to the balancer"),
-        (Health(connected=True), 200, 503, "no model is loaded"),
-        (Health(connected=True, model="m"), 200, 503, "offering no slots"),
-        (Health(fault="a run hung", connected=True, slots_offered=2), 503, 503, "a run hung"),
+        (AgentHealth(), 200, 503, "not connected to the balancer"),
+        (AgentHealth(connected=True), 200, 503, "no model is loaded"),
+        (AgentHealth(connected=True, model="m"), 200, 503, "offering no slots"),
+        (AgentHealth(fault="a run hung", connected=True, slots_offered=2), 503, 503, "a run hung"),
     ],
 )
-def test_only_a_fault_fails_health_and_only_slots_pass_readiness(vitals, health, ready, reason):
-    replies = get(monitor_with(), vitals, "/health", "/ready")
-    assert [reply.status_code for reply in replies] == [health, ready]
+def test_only_a_fault_fails_health_and_only_slots_pass_readiness(health, alive, ready, reason):
+    replies = get(monitor_with(), health, "/health", "/ready")
+    assert [reply.status_code for reply in replies] == [alive, ready]
     assert replies[1].json().get("reason") == reason
 
 
-def test_the_vitals_and_events_are_exposed():
+def test_the_health_and_events_are_exposed():
     monitor = monitor_with()
     for event in ("reconnected", "reconnected", "canary_failed"):
         monitor.observer.happened(event)
@@ -122,7 +129,7 @@ def test_tokens_computed_and_saved_add_up_to_a_whole_prompt_for_each_question(ti
 
 
 def test_busy_time_counts_a_run_as_it_goes_by_its_lanes_share_and_never_falls():
-    busy, running, waiting = BusyTime(), Trace(run_started_at=10.0), Trace()
+    busy, running, waiting = BusyTime(), started_at(10.0), Ticket()
     busy.open(running, 2)
     busy.open(waiting, 2)
     assert busy.seconds(16.0) == 3
@@ -130,7 +137,7 @@ def test_busy_time_counts_a_run_as_it_goes_by_its_lanes_share_and_never_falls():
     busy.close(running, 17.0)
     busy.close(waiting, 17.0)
     assert busy.seconds(100.0) == 3
-    busy.open(Trace(run_started_at=100.0), 1)
+    busy.open(started_at(100.0), 1)
     assert busy.seconds(101.0) == 3.5
 
 

@@ -108,7 +108,7 @@ def test_the_admin_panels_prompt_page_scores_what_was_typed_and_nothing_else(bal
         assert type_in("Plain words.")["answers"] == {"default": ANSWER}
         assert type_in(job_text("In a job."))["answers"] == {"q": ANSWER}
         assert type_in(picture)["answers"] == {"default": ANSWER}
-    assert worker.scorer.started[-3:] == ["Plain words.", "In a job.", "Hi"]
+    assert worker.pipeline.started[-3:] == ["Plain words.", "In a job.", "Hi"]
 
 
 def test_a_grammar_on_the_native_route_is_filled_in(balancer, worker):

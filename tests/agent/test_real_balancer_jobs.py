@@ -1,4 +1,4 @@
-"""Jobs through a real balancer, to the real agent over a fake scorer."""
+"""Jobs through a real balancer, to the real agent over a fake pipeline."""
 
 import json
 import time
@@ -54,7 +54,7 @@ def test_the_agent_registers_and_answers_a_job(balancer, start_worker):
 def test_bad_jobs_get_error_documents_and_harm_no_other_job(balancer, start_worker, clients):
     worker = start_worker(balancer)
     held = clients.submit(balancer.ask, job_text("hold"))
-    eventually(lambda: worker.scorers and "hold" in worker.scorer.started)
+    eventually(lambda: worker.pipelines and "hold" in worker.pipeline.started)
     agent_id = balancer.agent()["id"]
 
     errors = [balancer.ask(text)["error"] for text in ("Tell me a story", job_text(" "), job_text("crash"))]
@@ -88,7 +88,7 @@ def test_a_job_outlives_the_item_timeout(start_balancer, start_worker, clients):
     worker = start_worker(balancer, heartbeat=1.0)
 
     reply = clients.submit(balancer.ask, job_text("hold"))
-    eventually(lambda: worker.scorers and "hold" in worker.scorer.started)
+    eventually(lambda: worker.pipelines and "hold" in worker.pipeline.started)
     time.sleep(4)
     worker.release.set()
 
@@ -118,17 +118,17 @@ def test_a_client_that_leaves_frees_its_slots_and_its_queued_job_never_runs(bala
     with balancer.client_socket() as socket:
         for number, state in enumerate(["hold 1", "hold 2"]):
             send(socket, f"running-{number}", job_text(state))
-        eventually(lambda: {"hold 1", "hold 2"} <= set(worker.scorer.started))
+        eventually(lambda: {"hold 1", "hold 2"} <= set(worker.pipeline.started))
         send(socket, "queued", job_text("queued"))
-        eventually(lambda: "queued" in worker.scorer.submitted)
+        eventually(lambda: "queued" in worker.pipeline.submitted)
         balancer.agent(slots_processing=3)
 
     balancer.agent(slots_processing=0)
-    eventually(worker.scorer.futures[-1].cancelled)
+    eventually(worker.pipeline.tickets[-1].cancelled)
     worker.release.set()
 
     assert "answers" in balancer.ask(job_text())
-    assert "queued" not in worker.scorer.started
+    assert "queued" not in worker.pipeline.started
 
 
 def test_jobs_and_results_above_a_mebibyte_cross_intact(balancer, start_worker):
@@ -158,7 +158,7 @@ def test_metadata_and_template_requests_are_answered(balancer, start_worker):
 
     metadata = balancer.get_from_agent(agent_id, "model_metadata")["metadata"]
 
-    assert metadata["fingerprint.id"] == worker.scorer.fingerprint.id
+    assert metadata["fingerprint.id"] == worker.pipeline.fingerprint.id
     assert balancer.get_from_agent(agent_id, "chat_template_override") is None
 
 
@@ -177,7 +177,7 @@ def test_an_embedding_request_is_refused_and_frees_its_slot(balancer, start_work
 def test_stopping_withdraws_the_slots_answers_open_jobs_and_deregisters(balancer, start_worker, clients):
     worker = start_worker(balancer)
     reply = clients.submit(balancer.ask, job_text("hold"))
-    eventually(lambda: worker.scorers and "hold" in worker.scorer.started)
+    eventually(lambda: worker.pipelines and "hold" in worker.pipeline.started)
 
     worker.stop()
     balancer.agent(slots_total=0, slots_processing=1)
@@ -185,14 +185,14 @@ def test_stopping_withdraws_the_slots_answers_open_jobs_and_deregisters(balancer
 
     assert "answers" in reply.result()
     assert worker.ended.result(PATIENCE) is True
-    assert worker.scorer.closed
+    assert worker.pipeline.closed
     eventually(lambda: balancer.get("agents") == {"agents": []})
 
 
 def test_stopping_twice_fails_open_jobs_with_a_retryable_error(balancer, start_worker, clients):
     worker = start_worker(balancer)
     reply = clients.submit(balancer.ask, job_text("hold"))
-    eventually(lambda: worker.scorers and "hold" in worker.scorer.started)
+    eventually(lambda: worker.pipelines and "hold" in worker.pipeline.started)
 
     worker.stop()
     worker.stop()

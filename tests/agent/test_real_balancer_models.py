@@ -49,7 +49,7 @@ def test_a_swap_finishes_running_jobs_on_the_old_model_and_queued_ones_on_the_ne
     agent_id = balancer.agent(slots_total=2)["id"]
     with ThreadPoolExecutor() as clients:
         running = clients.submit(balancer.ask, job_text("hold"))
-        eventually(lambda: "hold" in worker.scorer.started)
+        eventually(lambda: "hold" in worker.pipeline.started)
 
         balancer.desire(hugging_face("acme/next"))
         balancer.agent(slots_total=0)
@@ -58,7 +58,7 @@ def test_a_swap_finishes_running_jobs_on_the_old_model_and_queued_ones_on_the_ne
 
         assert (running.result()["model"], queued.result()["model"]) == ("configured", "acme/next")
     balancer.agent(id=agent_id, model_path="acme/next", slots_total=2, slots_processing=0)
-    assert [scorer.closed for scorer in worker.scorers] == [True, False]
+    assert [pipeline.closed for pipeline in worker.pipelines] == [True, False]
 
 
 def test_the_model_stays_loaded_when_the_balancer_restarts_and_forgets_it(balancer, start_worker):
@@ -73,7 +73,7 @@ def test_the_model_stays_loaded_when_the_balancer_restarts_and_forgets_it(balanc
     assert balancer.agent(slots_total=2)["id"] != first_id
     assert balancer.ask(job_text())["model"] == "/models/chosen"
     assert balancer.ask(job_text("x" * 11))["error"]["code"] == "prompt_too_long"
-    assert len(worker.scorers) == 1
+    assert len(worker.pipelines) == 1
 
 
 def test_a_balancer_of_chat_agents_is_offered_no_slot(start_balancer, start_worker):
@@ -85,7 +85,7 @@ def test_a_balancer_of_chat_agents_is_offered_no_slot(start_balancer, start_work
 
     assert "second balancer" in json.dumps(status["issues"])
     assert balancer.stream("Tell me a story")[-1]["Error"]["error"]["code"] == 504
-    assert worker.scorers == []
+    assert worker.pipelines == []
 
 
 def test_a_load_failure_shows_as_issues_until_a_good_state_follows(balancer, start_worker):
@@ -124,7 +124,7 @@ def test_context_size_limits_prompts_without_a_reload(balancer, start_worker):
     error = eventually(lambda: balancer.ask(job_text("x" * 11)).get("error"))
     assert error["code"] == "prompt_too_long"
     assert "answers" in balancer.ask(job_text("x" * 10))
-    assert len(worker.scorers) == 1
+    assert len(worker.pipelines) == 1
 
 
 def test_our_parameters_have_the_balancers_defaults_and_accept_what_it_accepts(balancer):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from nimble_worker.core.timing import ReconnectBackoff, Timing
+from nimble_worker.agent.timing import ReconnectBackoff, Timing
 from tests.rigs.fakes import eventually, job_text
 from tests.rigs.listener import Listener
 
@@ -72,7 +72,7 @@ def test_many_reconnects_keep_the_model_and_leak_no_socket(listener, start_worke
 
     assert "answers" in listener.greet().until_serving().ask("last")
     eventually(lambda: psutil.Process().num_fds() <= before)
-    assert (len(worker.scorers), worker.observer.events.count("reconnected")) == (1, 22)
+    assert (len(worker.pipelines), worker.observer.events.count("reconnected")) == (1, 22)
 
 
 class Relay:

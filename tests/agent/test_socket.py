@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 from nimble_worker.batch import queue_watch
 from nimble_worker.core.errors import ScoringError
 from nimble_worker.core.scorer import Progress
-from tests.rigs.fakes import PATIENCE, FakeScorer, eventually, job_text
+from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
 from tests.rigs.stand_in import RELEASES, StandIn
 
 
@@ -74,7 +74,7 @@ def test_a_model_that_fails_its_canary_is_closed_and_offers_no_slot(listener, st
     def not_a_number(*_):
         raise ScoringError("a logit is NaN")
 
-    monkeypatch.setattr(FakeScorer, "_score", not_a_number)
+    monkeypatch.setattr(FakePipeline, "_score", not_a_number)
     worker = start_worker(listener)
     peer = listener.greet()
 
@@ -82,7 +82,7 @@ def test_a_model_that_fails_its_canary_is_closed_and_offers_no_slot(listener, st
     peer.send(peer.prompt("stray", job_text()))
 
     assert "the canary failed: a logit is NaN" in issues[1]["SlotCannotStart"]["error"]
-    assert (peer.status["slots_total"], worker.scorer.closed) == (0, True)
+    assert (peer.status["slots_total"], worker.pipeline.closed) == (0, True)
     assert peer.reply("stray")["error"]["code"] == "unavailable"
 
 
@@ -97,7 +97,7 @@ def test_a_download_that_is_no_longer_wanted_is_abandoned(listener, start_worker
     peer.send(peer.set_state({"LocalToAgent": "/small"}))
 
     assert peer.until_serving().status["issues"] == []
-    assert [scorer.name for scorer in worker.scorers] == ["/small"]
+    assert [pipeline.name for pipeline in worker.pipelines] == ["/small"]
 
 
 def test_stopping_does_not_wait_for_a_load_that_is_stuck(listener, start_worker):
@@ -123,9 +123,9 @@ def test_a_lost_connection_drops_its_queued_jobs_and_the_next_has_a_new_id(liste
     first = listener.greet("3.0.0").until_serving()
     for state in ("hold 1", "hold 2"):
         first.send(first.prompt(state, job_text(state)))
-    eventually(lambda: {"hold 1", "hold 2"} <= set(worker.scorer.started))
+    eventually(lambda: {"hold 1", "hold 2"} <= set(worker.pipeline.started))
     first.send(first.prompt("queued", job_text("queued")))
-    eventually(lambda: "queued" in worker.scorer.submitted)
+    eventually(lambda: "queued" in worker.pipeline.submitted)
 
     first.socket.close()
     second = listener.greet("4.0.0").until_serving()
@@ -133,9 +133,9 @@ def test_a_lost_connection_drops_its_queued_jobs_and_the_next_has_a_new_id(liste
     second.send(second.prompt("next", job_text()))
 
     assert "answers" in second.reply("next")
-    assert "queued" not in worker.scorer.started
+    assert "queued" not in worker.pipeline.started
     assert second.socket.request.path != first.socket.request.path
-    assert len(worker.scorers) == 1
+    assert len(worker.pipelines) == 1
 
 
 @pytest.mark.parametrize("greeting", [None, "hello", StandIn("5.0.0").version()])

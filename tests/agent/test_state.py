@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nimble_worker.paddler.dialect import ProtocolError
-from tests.rigs.agent_state import Rig
+from tests.rigs.agent_state import FINGERPRINT, Rig
 from tests.rigs.stand_in import RELEASES
 
 pytestmark = pytest.mark.parametrize("release", RELEASES)
@@ -79,7 +79,8 @@ def test_requests_that_are_not_jobs_get_one_terminal_frame_and_leak_no_slot(rele
 
     replies = rig.balancer.replies
     assert list(replies["embedding"]["Embedding"]) == ["Error"]
-    metadata = {"agent": "nimble-worker", "general.name": "configured"}
+    metadata = {"agent": "nimble-worker", "general.name": "configured", "canary.answer": "digest"}
+    metadata |= {f"fingerprint.{key}": value for key, value in FINGERPRINT.model_dump().items()}
     assert replies["metadata"] == {"ModelMetadata": {"metadata": metadata}}
     assert replies["template"] == {"ChatTemplateOverride": None}
     assert "raw_prompt" in replies["malformed"]["error"]["message"]

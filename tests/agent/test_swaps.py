@@ -9,7 +9,7 @@ import pytest
 
 from nimble_worker.core.errors import DownloadError, ModelError
 from nimble_worker.core.scorer import Progress
-from tests.rigs.fakes import PATIENCE, FakeScorer, eventually, job_text
+from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
 
 NEXT = {"LocalToAgent": "/next"}
 # The stand-in has no list of agents, so there a turn comes after the jitter.
@@ -37,7 +37,7 @@ def test_the_old_model_serves_through_the_download_and_the_load_and_finishes_its
     worker = start_worker(listener, prepare=download, before_load={"/next": load})
     peer = listener.greet().until_serving()
     peer.send(peer.prompt("long", job_text("hold")))
-    eventually(lambda: "hold" in worker.scorer.started)
+    eventually(lambda: "hold" in worker.pipeline.started)
 
     peer.send(peer.set_state(NEXT))
     for label, end in (("weights", downloaded), ("weights (verify)", loaded)):
@@ -49,7 +49,7 @@ def test_the_old_model_serves_through_the_download_and_the_load_and_finishes_its
     assert peer.ask("after")["model"] == "/next"
     worker.release.set()
     assert peer.reply("long")["model"] == "configured"
-    eventually(lambda: worker.scorers[0].closed)
+    eventually(lambda: worker.pipelines[0].closed)
     assert peer.slots_shown == [0, 2]
 
 
@@ -69,17 +69,17 @@ def test_a_new_model_that_fails_costs_no_slot(listener, start_worker, options):
     peer.until(lambda: "unsound" in json.dumps(peer.status["issues"]))
 
     assert peer.ask("a")["model"] == "configured"
-    assert (peer.slots_shown, worker.agent.vitals().is_ready) == ([0, 2], True)
+    assert (peer.slots_shown, worker.agent.health().obstacle) == ([0, 2], None)
 
 
 def test_a_new_model_that_hangs_costs_no_slot(listener, start_worker):
-    class Hanging(FakeScorer):
-        def _score(self, job, limit):
+    class Hanging(FakePipeline):
+        def _score(self, job):
             if self.name == "/next":
                 self._release.wait(PATIENCE)
-            return super()._score(job, limit)
+            return super()._score(job)
 
-    start_worker(listener, make_scorer=Hanging, first_run=1, hung_after=0.5)
+    start_worker(listener, make_pipeline=Hanging, first_run=1, hung_after=0.5)
     peer = listener.greet().until_serving()
 
     peer.send(peer.set_state(NEXT))
@@ -95,7 +95,7 @@ def test_without_room_for_both_no_job_fails_and_the_two_are_never_loaded_togethe
     loading, finish, open_beside = threading.Event(), threading.Event(), []
 
     def load(report):
-        open_beside.extend(scorer for scorer in worker.scorers if not scorer.closed)
+        open_beside.extend(pipeline for pipeline in worker.pipelines if not pipeline.closed)
         loading.set()
         finish.wait(PATIENCE)
         if fails:
@@ -116,12 +116,12 @@ def test_without_room_for_both_no_job_fails_and_the_two_are_never_loaded_togethe
 
     assert (peer.reply("running")["model"], peer.reply("very late")["model"]) == ("configured", model)
     status = peer.until_status(slots_total=2, model_path=model, download_filename=None)
-    assert (open_beside, bool(status["issues"]), worker.agent.vitals().fault) == ([], fails, None)
+    assert (open_beside, bool(status["issues"]), worker.agent.health().fault) == ([], fails, None)
 
 
 def test_a_model_that_was_thought_to_fit_and_does_not_gets_the_device_alone(listener, start_worker):
     def load(report):
-        if not worker.scorers[0].closed:
+        if not worker.pipelines[0].closed:
             raise ModelError("Failed to allocate memory for requested buffer of size 33554432")
 
     worker = start_worker(listener, before_load={"/next": load}, swap_jitter=0.1)
@@ -143,7 +143,7 @@ def test_a_swap_that_is_called_off_in_time_unloads_nothing(listener, start_worke
     peer.send(peer.set_state({"LocalToAgent": "configured"}))
 
     peer.until_status(slots_total=2, download_filename=None, state_application_status="Applied")
-    assert [scorer.closed for scorer in worker.scorers] == [False]
+    assert [pipeline.closed for pipeline in worker.pipelines] == [False]
 
 
 @pytest.mark.paddler
@@ -153,7 +153,7 @@ def test_three_agents_swap_one_at_a_time_under_clients_that_never_retry(balancer
 
     def load(report):
         time.sleep(0.1)
-        without_a_model.append(sum(worker.scorer.closed for worker in workers))
+        without_a_model.append(sum(worker.pipeline.closed for worker in workers))
         if fails:
             raise ModelError("unsound")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from nimble_worker.agent.timing import Timing
 from nimble_worker.agent.turns import Turn
-from nimble_worker.core.timing import Timing
 
 TIMING = Timing()
 

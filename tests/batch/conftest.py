@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from nimble_worker.batch.scoring import BulkScorer
 from nimble_worker.cli.main import main
 from tests.batch.rig import QUESTIONS, InstantScorer
 
@@ -43,7 +42,5 @@ def batch(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("nimble_worker.cli.logs.configure_logging", lambda level: None)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr(
-        "nimble_worker.batch.scoring.open_scorer", lambda *_, **__: nullcontext(BulkScorer.local(run.scorer))
-    )
+    monkeypatch.setattr("nimble_worker.batch.scoring.open_scorer", lambda *_, **__: nullcontext(run.scorer))
     return run

@@ -2,7 +2,6 @@
 
 import csv
 import io
-from concurrent.futures import Future
 
 import openpyxl
 
@@ -10,6 +9,7 @@ from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.table import ReadOptions, open_table
 from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer, Usage
+from nimble_worker.core.scorer import Health, ModelInfo
 
 QUESTIONS = {
     "team": {"type": "choice", "criteria": ["billing", "-other"], "threshold": 0.6},
@@ -27,25 +27,24 @@ TICKETS = [
 class InstantScorer:
     """A text is billing's if it has "charged", and long from 10 characters. `faults` strike once each."""
 
-    lanes = 1
+    capacity = 2
 
     def __init__(self, name="instant"):
         self.name, self.jobs, self.faults = name, [], {}
         self.fingerprint = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x") | {"weights": name})
 
-    def submit(self, job):
+    async def score(self, job):
         self.jobs.append(job)
-        text, ticket = str(job.state), Future()
+        text = str(job.state)
         if text in self.faults:
-            ticket.set_exception(self.faults.pop(text))
-        elif len(text) > 1000:
-            ticket.set_exception(PromptTooLongError(["state"], "is too long; the limit is 1000"))
-        else:
-            usage = Usage(input_tokens=len(text))
-            ticket.set_result(
-                Result(model=self.name, answers=_answers(text), usage=usage, fingerprint=self.fingerprint)
-            )
-        return ticket
+            raise self.faults.pop(text)
+        if len(text) > 1000:
+            raise PromptTooLongError(["state"], "is too long; the limit is 1000")
+        usage = Usage(input_tokens=len(text))
+        return Result(model=self.name, answers=_answers(text), usage=usage, fingerprint=self.fingerprint)
+
+    async def health(self):
+        return Health([ModelInfo(self.name, self.fingerprint)])
 
 
 def _answers(text):

@@ -1,12 +1,13 @@
 """How much a run takes on, with no fleet and no clock."""
 
-from concurrent.futures import Future
+import asyncio
 from itertools import count
 
 from nimble_worker.batch.concurrency import ConcurrencyLimit
-from nimble_worker.batch.scoring import BulkScorer
+from nimble_worker.batch.scoring import score_in_order
 from nimble_worker.core.job import Job
 from tests.batch.rig import InstantScorer
+from tests.rigs.fakes import eventually
 
 
 def room(pace, now):
@@ -60,15 +61,19 @@ def test_counted_slots_give_half_the_fleet_and_leave_one_free():
 
 
 def test_only_a_few_jobs_are_held_and_stopping_withdraws_them():
-    instant, tickets = InstantScorer(), []
+    held = []
 
-    def submit(job):
-        tickets.append(instant.submit(job) if len(tickets) < 100 else Future())
-        return tickets[-1]
+    class Stalling(InstantScorer):
+        async def score(self, job):
+            if len(self.jobs) >= 100:
+                held.append(asyncio.Future())
+                await held[-1]
+            return await super().score(job)
 
     endless = ((number, Job(f"text {number}", ())) for number in count())
-    outcomes = BulkScorer("instant", instant.fingerprint, submit, 2).score(endless)
+    outcomes = score_in_order(Stalling(), endless)
     assert [next(outcomes)[0] for _ in range(100)] == list(range(100))
+    eventually(lambda: len(held) >= 2)
     outcomes.close()
-    assert 102 <= len(tickets) <= 110
-    assert all(ticket.cancelled() for ticket in tickets[100:])
+    eventually(lambda: all(job.cancelled() for job in held))
+    assert len(held) <= 10

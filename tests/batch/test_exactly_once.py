@@ -13,8 +13,8 @@ import pytest
 
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.run import fill, open_output
-from nimble_worker.batch.scoring import BulkScorer
 from nimble_worker.batch.table import open_table
+from nimble_worker.core.blocking import wait_for
 from nimble_worker.core.question_sets import load_questions
 from tests.batch.rig import HEADER, QUESTIONS, TICKETS, InstantScorer, as_csv
 
@@ -99,7 +99,7 @@ def test_an_output_cut_at_any_byte_resumes_to_the_unbroken_one(batch, name):
 
         def resume():
             with open_output(jobs, name, on_existing="resume") as output:
-                fill(output, BulkScorer.local(InstantScorer()))
+                fill(output, InstantScorer())
                 output.finish()
             return Path(name).read_bytes(), output.summary
 
@@ -111,9 +111,15 @@ def test_an_output_cut_at_any_byte_resumes_to_the_unbroken_one(batch, name):
 
 
 @ALL_FORMATS
-def test_ctrl_c_keeps_the_rows_and_they_are_not_scored_again(batch, name):
+def test_ctrl_c_keeps_the_rows_and_they_are_not_scored_again(batch, name, monkeypatch):
+    def interrupted_wait(future):
+        if isinstance(future.exception(), InterruptedError):
+            raise KeyboardInterrupt
+        return wait_for(future)
+
+    monkeypatch.setattr("nimble_worker.batch.scoring.wait_for", interrupted_wait)
     piped = Path("in.csv").read_bytes()
-    batch.scorer.faults["Größe"] = KeyboardInterrupt()
+    batch.scorer.faults["Größe"] = InterruptedError()
     stopped = batch("-", "-o", name, stdin=piped)
     assert (stopped.status, stopped.stderr) == (
         130,

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from nimble_worker.batch.scoring import open_scorer
+from nimble_worker.batch.scoring import open_scorer, score_in_order
 from nimble_worker.core import errors
 from nimble_worker.core.job import Job
 from nimble_worker.core.settings import Settings
@@ -19,21 +19,21 @@ def outcome_after(monkeypatch):
     """A row's outcome, when its sendings first meet these failures."""
     scorer, left = InstantScorer(), []
 
-    async def answer(_, job, pin):
+    async def score(_, job):
         if job.state == "row":
-            assert pin == scorer.fingerprint.id
+            assert job.pin == scorer.fingerprint.id
             if left:
                 raise left.pop(0)
-        return scorer.submit(job).result()
+        return await scorer.score(job)
 
-    monkeypatch.setattr("nimble_worker.fleet.dispatcher.Dispatcher.answer", answer)
+    monkeypatch.setattr("nimble_worker.fleet.scorer.FleetScorer.score", score)
     monkeypatch.setattr("nimble_worker.batch.queue_watch.QueueWatch.run", lambda _: asyncio.Event().wait())
     monkeypatch.setattr("nimble_worker.batch.fleet._RETRY_SECONDS", 0)
 
     def outcome(failures, **options):
         left[:] = failures
         with open_scorer(Settings(balancer=["127.0.0.1:8061"]), **options) as fleet:
-            ((_, found),) = fleet.score([(1, Job("row", ()))])
+            ((_, found),) = score_in_order(fleet, [(1, Job("row", ()))])
         return found
 
     return outcome

@@ -1,4 +1,4 @@
-"""`batch --balancer`, through a real balancer to real agents over fake scorers."""
+"""`batch --balancer`, through a real balancer to real agents over fake pipelines."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.paddler
 
 @pytest.fixture
 def start_batch(tmp_path, spawn):
-    """Of `texts`, into one output. A fake scorer holds a text that starts with "hold"."""
+    """Of `texts`, into one output. A fake pipeline holds a text that starts with "hold"."""
     (tmp_path / "q.json").write_text('{"q": {"type": "noul"}}')
 
     def start(balancer, texts, *flags):
@@ -43,7 +43,7 @@ def numbered(word, count):
 
 
 def rows_sent_to(worker):
-    return [state for state in worker.scorer.submitted if state[-1].isdigit()]
+    return [state for state in worker.pipeline.submitted if state[-1].isdigit()]
 
 
 def test_a_killed_run_resumes_on_its_own_fingerprint_alone(balancer, start_worker, start_batch, answered):
@@ -74,7 +74,7 @@ def test_an_outage_is_waited_out_and_writes_no_error_row(balancer, start_worker,
     worker = start_worker(balancer)
     balancer.await_slots(2)
     run = start_batch(balancer, texts)
-    eventually(lambda: "hold 0" in worker.scorer.started)
+    eventually(lambda: "hold 0" in worker.pipeline.started)
     balancer.kill()
     worker.release.set()
     eventually(lambda: "waiting for the fleet" in run.log_path.read_text())
@@ -87,7 +87,7 @@ def test_a_run_ends_at_ctrl_c_or_after_its_longest_wait(balancer, start_worker, 
     worker = start_worker(balancer)
     balancer.await_slots(2)
     run = start_batch(balancer, texts)
-    eventually(lambda: answered() == texts[:1] and "hold 1" in worker.scorer.started)
+    eventually(lambda: answered() == texts[:1] and "hold 1" in worker.pipeline.started)
     run.send_signal(signal.SIGINT)
     assert run.wait(PATIENCE) == 130
     assert "Traceback" not in run.log_path.read_text()
@@ -129,11 +129,11 @@ def test_a_run_yields_for_as_long_as_live_jobs_queue(balancer, start_worker, man
         watch = QueueWatch([balancer.inference], address and Endpoint.at(address), pace, lambda: None)
         watching = asyncio.create_task(watch.run())
         live = asyncio.gather(*(asyncio.to_thread(balancer.ask, job_text("hold")) for _ in range(3)))
-        await until(lambda: worker.scorer.started.count("hold") == 2 and pace.is_yielding)
+        await until(lambda: worker.pipeline.started.count("hold") == 2 and pace.is_yielding)
         worker.release.set()
         await until(lambda: not pace.is_yielding)
         assert ["answers" in reply for reply in await live] == [True] * 3
         watching.cancel()
 
     asyncio.run(scene())
-    assert {state for state in worker.scorer.submitted if not state.startswith("I was")} == {"hold"}
+    assert {state for state in worker.pipeline.submitted if not state.startswith("I was")} == {"hold"}

@@ -1,15 +1,15 @@
 """Invented models whose true probabilities are known."""
 
-from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 
-from nimble_worker.batch.scoring import BulkScorer
 from nimble_worker.core.answers import answer_job
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.job import Job, questions_from
 from nimble_worker.core.result import Fingerprint, Result, Usage
+from nimble_worker.core.scorer import Health, ModelInfo
 from nimble_worker.evaluation.graded import Source
 from nimble_worker.evaluation.runs import Labelled, LabelledRow, run_rows
 
@@ -24,19 +24,17 @@ def question_of(kind, options=2, name="q", **more):
 def scorer_of(logits_of, calibration=None):
     """`logits_of(state, question)` gives a row. A text with "endless" in it is too long."""
 
-    def submit(job):
-        future = Future()
+    async def score(job):
         if "endless" in str(job.state):
-            future.set_exception(PromptTooLongError(("state",), "is too long"))
-            return future
+            raise PromptTooLongError(("state",), "is too long")
         logits = [list(logits_of(job.state, question)) for question in job.questions]
         answers = answer_job(job, logits, calibration or Calibration())
-        future.set_result(
-            Result(model="fake", answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
-        )
-        return future
+        return Result(model="fake", answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
 
-    return BulkScorer("fake", FINGERPRINT, submit, 1)
+    async def health():
+        return Health([ModelInfo("fake", FINGERPRINT)])
+
+    return SimpleNamespace(capacity=8, score=score, health=health)
 
 
 def run_of(question, logits, labels, texts=None, calibration=None):

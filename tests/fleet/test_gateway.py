@@ -130,7 +130,7 @@ def test_a_client_that_leaves_frees_its_slot_and_sigterm_finishes_the_rest(
         staying = clients.submit(ask, http, gateway, "hold on")
         with pytest.raises(httpx.ReadTimeout):
             ask(http, gateway, "hold", timeout=1)
-        eventually(lambda: {"hold", "hold on"} <= set(worker.scorer.started))
+        eventually(lambda: {"hold", "hold on"} <= set(worker.pipeline.started))
         balancer.agent(slots_processing=1, seconds=10)
 
         gateway.terminate()

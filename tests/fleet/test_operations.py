@@ -5,9 +5,9 @@ import asyncio
 import httpx
 import pytest
 
+from nimble_worker.agent.timing import Timing
 from nimble_worker.agent.turns import Turn
 from nimble_worker.cli.fleet_apply import _ProgressPrinter
-from nimble_worker.core.timing import Timing
 from nimble_worker.fleet.operations import rollout
 from nimble_worker.fleet.operations.agreement import compare
 from nimble_worker.fleet.operations.rollout import Rollout, RolloutError, WorkerProgress, await_agents

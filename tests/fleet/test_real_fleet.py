@@ -1,4 +1,4 @@
-"""The fleet client, through a real balancer, to real agents over fake scorers."""
+"""The fleet client, through a real balancer, to real agents over fake pipelines."""
 
 import math
 import sys
@@ -49,14 +49,14 @@ def test_a_job_above_paddlers_http_limit_crosses_intact_and_one_above_ours_is_re
         with pytest.raises(InvalidJobError, match="the limit is 8388608"):
             fleet.classify("x" * 2**23, QUESTIONS)
 
-    assert worker.scorer.started[-1] == state
+    assert worker.pipeline.started[-1] == state
 
 
 def test_cancelling_frees_the_slot(balancer, start_worker):
     worker = start_worker(balancer)
     with FleetClassifier(balancer.inference) as fleet:
         ticket = fleet.submit(job("hold"))
-        eventually(lambda: worker.scorers and "hold" in worker.scorer.started)
+        eventually(lambda: worker.pipelines and "hold" in worker.pipeline.started)
 
         assert ticket.cancel()
 
@@ -68,15 +68,15 @@ def test_a_pin_finds_its_worker_whichever_paddler_prefers_and_no_other_runs_the_
     balancer.await_slots(8)
 
     for worker in workers:
-        name = worker.scorer.name
-        with FleetClassifier(balancer.inference, fingerprint=worker.scorer.fingerprint.id) as fleet:
+        name = worker.pipeline.name
+        with FleetClassifier(balancer.inference, fingerprint=worker.pipeline.fingerprint.id) as fleet:
             assert fleet.classify(name, QUESTIONS).model == name
             assert {ticket.result().model for ticket in [fleet.submit(job(name)) for _ in range(8)]} == {name}
     with FleetClassifier(balancer.inference, fingerprint="0" * 16) as fleet:
         assert isinstance(fleet.submit(job("nobody's")).exception(PATIENCE), FingerprintMismatchError)
 
     scored = [
-        [state for state in worker.scorer.started if state in (*"abcd", "nobody's")] for worker in workers
+        [state for state in worker.pipeline.started if state in (*"abcd", "nobody's")] for worker in workers
     ]
     assert scored == [[name] * 9 for name in "abcd"]
     eventually(lambda: balancer.busy_slots() == 0)
@@ -87,7 +87,7 @@ def test_a_job_outlives_two_restarts_of_its_balancer(balancer, start_worker, gra
     worker = start_worker(balancer, slots=4)
 
     def worker_runs(count):
-        eventually(lambda: worker.scorers and worker.scorer.submitted.count("hold") == count)
+        eventually(lambda: worker.pipelines and worker.pipeline.submitted.count("hold") == count)
 
     with FleetClassifier(balancer.inference) as fleet:
         ticket = fleet.submit(job("hold"))
@@ -111,7 +111,7 @@ def test_jobs_fail_over_to_a_second_balancer(start_balancer, start_worker):
     second.release.set()
     with FleetClassifier([balancer.inference for balancer in balancers]) as fleet:
         ticket = fleet.submit(job("hold"))
-        eventually(lambda: first.scorers and "hold" in first.scorer.started)
+        eventually(lambda: first.pipelines and "hold" in first.pipeline.started)
 
         balancers[0].kill()
 

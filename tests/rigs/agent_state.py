@@ -1,13 +1,18 @@
 """The agent's state machines wired to the stand-in, on a clock that the test moves."""
 
 from nimble_worker.agent.agent_state import AgentState, Score
-from nimble_worker.agent.model_state import LoadedModel, ModelState
-from nimble_worker.core.timing import Timing
+from nimble_worker.agent.model_state import ModelState, ServingModel
+from nimble_worker.agent.timing import Timing
+from nimble_worker.core.job import Job
+from nimble_worker.core.result import Fingerprint
+from nimble_worker.core.scorer import ModelInfo
 from nimble_worker.paddler.dialect import dialect_of
 from nimble_worker.paddler.incoming import read_frame, read_version
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.paddler.reply import Reply
 from tests.rigs.stand_in import StandIn
+
+FINGERPRINT = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x"))
 
 
 class Rig:
@@ -36,6 +41,10 @@ class Rig:
     def status(self):
         return self.balancer.status
 
+    @property
+    def max_prompt_tokens(self):
+        return self.models.with_limits(Job("text", ())).max_prompt_tokens
+
     def deliver(self, frame):
         self.agent.receive(read_frame(frame, self.dialect), self.now)
         self.flush()
@@ -55,7 +64,7 @@ class Rig:
 
     def load(self, choice=None):
         choice = choice or self.start_load()
-        self.models.load_succeeded(LoadedModel(choice, 2, {"general.name": choice.name}))
+        self.models.load_succeeded(ServingModel(choice, 2, ModelInfo(choice.name, FINGERPRINT, "digest")))
         self.flush()
 
     def fail_load(self, error):

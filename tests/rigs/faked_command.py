@@ -1,4 +1,4 @@
-"""The `nimble-worker` command over the fake scorer, whose held jobs never end.
+"""The `nimble-worker` command over the fake pipeline, whose held jobs never end.
 
 The model /stuck never loads. Timers are shortened through the variable TIMING, a JSON object.
 """
@@ -8,16 +8,16 @@ import os
 import threading
 from functools import partial
 
+from nimble_worker.agent import timing
 from nimble_worker.cli import agent, main
-from nimble_worker.core import timing
-from tests.rigs.fakes import FakeScorer
+from tests.rigs.fakes import FakePipeline
 
 
 def load(settings, choice, report):
     never = threading.Event()
     if choice.name == "/stuck":
         never.wait()
-    return FakeScorer(choice.name, never)
+    return FakePipeline(choice.name, never)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Scorers whose timing the tests control, and a real agent on a thread of its own."""
+"""Pipelines whose timing the tests control, and a real agent on a thread of its own."""
 
 import asyncio
 import json
@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from nimble_worker.agent.agent import Agent
+from nimble_worker.agent.loading import LocalLoader
+from nimble_worker.agent.timing import Timing
 from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.result import Fingerprint, NoulAnswer, Result, Usage
-from nimble_worker.core.timing import Timing
 from nimble_worker.paddler.model_choice import ModelChoice
+from nimble_worker.worker.canary import CANARY
 from nimble_worker.worker.observer import Observer
+from nimble_worker.worker.ticket import Ticket
 
 PATIENCE = 30
 BRISK = Timing(
@@ -39,30 +42,44 @@ def eventually(probe, seconds=PATIENCE):
     return value
 
 
-class FakeScorer:
+class FakePipeline:
     """Counts a character as a token. A state that starts with "hold" runs until `release`."""
 
-    lanes = 2
+    lanes, canary = 2, CANARY
 
     def __init__(self, name, release):
         self.name = name
         self.fingerprint = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, name))
-        self.submitted, self.started, self.futures = [], [], []
+        self.submitted, self.started, self.tickets = [], [], []
         self.closed = False
         self._release = release
         self._pool = ThreadPoolExecutor(self.lanes)
 
-    def submit(self, job, *, max_prompt_tokens=None):
-        self.futures.append(self._pool.submit(self._score, job, max_prompt_tokens))
+    def enqueue(self, job):
+        self.tickets.append(ticket := Ticket())
+        self._pool.submit(self._run, job, ticket)
         self.submitted.append(job.state)
-        return self.futures[-1]
+        return ticket
 
     def close(self):
         self._pool.shutdown()
         self.closed = True
 
-    def _score(self, job, limit):
+    def _run(self, job, ticket):
+        if not ticket.set_running_or_notify_cancel():
+            return
+        ticket.run_started_at = time.monotonic()
+        try:
+            result = self._score(job)
+        except Exception as error:
+            ticket.set_exception(error)
+        else:
+            ticket.run_ended_at = time.monotonic()
+            ticket.set_result(result)
+
+    def _score(self, job):
         self.started.append(job.state)
+        limit = job.max_prompt_tokens
         if limit is not None and len(job.state) > limit:
             raise PromptTooLongError(["state"], f"has {len(job.state)} tokens; the limit is {limit}")
         if job.state.startswith("hold"):
@@ -75,6 +92,19 @@ class FakeScorer:
             usage=Usage(input_tokens=len(job.state)),
             fingerprint=self.fingerprint,
         )
+
+
+class Borrowed:
+    """A shared pipeline, which its borrower must not close."""
+
+    def __init__(self, pipeline):
+        self._pipeline = pipeline
+
+    def __getattr__(self, name):
+        return getattr(self._pipeline, name)
+
+    def close(self):
+        pass
 
 
 class Recorder(Observer):
@@ -108,21 +138,22 @@ class FakeWorker:
         prepare=lambda choice, report: True,
         allowed=(),
         observer=None,
-        make_scorer=None,
+        make_pipeline=None,
         **timing,
     ):
-        self._make_scorer = make_scorer
+        self._make_pipeline = make_pipeline
         self.observer = observer or Recorder()
         self.release = threading.Event()
-        self.scorers = []
+        self.pipelines = []
         self.before_load = before_load or {}
+        timing = replace(BRISK, **timing)
         self.agent = Agent(
             management_addr,
-            load=self._load,
+            load=LocalLoader(self._load, timing, self.observer),
             model=ModelChoice(model),
             slots=slots,
             name="tester",
-            timing=replace(BRISK, **timing),
+            timing=timing,
             questions=questions,
             prepare=prepare,
             allowed=allowed,
@@ -134,8 +165,8 @@ class FakeWorker:
         self.ended = self._thread.submit(self._runner.run, self.agent.run())
 
     @property
-    def scorer(self):
-        return self.scorers[-1]
+    def pipeline(self):
+        return self.pipelines[-1]
 
     def stop(self):
         self._loop.call_soon_threadsafe(self.agent.stop)
@@ -152,5 +183,5 @@ class FakeWorker:
     def _load(self, choice, report):
         if hook := self.before_load.get(choice.name):
             hook(report)
-        self.scorers.append((self._make_scorer or FakeScorer)(choice.name, self.release))
-        return self.scorer
+        self.pipelines.append((self._make_pipeline or FakePipeline)(choice.name, self.release))
+        return self.pipeline

@@ -1,12 +1,12 @@
 import pytest
 
 from nimble_worker import Classifier
-from tests.server.rig import FakeScorer, Running
+from tests.server.rig import FakePipeline, Running
 
 
 @pytest.fixture
 def scorer():
-    return FakeScorer()
+    return FakePipeline()
 
 
 @pytest.fixture

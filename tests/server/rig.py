@@ -1,4 +1,4 @@
-"""A real server on loopback, and a scorer whose timing the tests control."""
+"""A real server on loopback, and a pipeline whose timing the tests control."""
 
 import asyncio
 import base64
@@ -6,7 +6,6 @@ import json
 import socket
 import threading
 import time
-from concurrent.futures import Future
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,8 +14,10 @@ from nimble_worker.core.answers import answer_job
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import Settings
-from nimble_worker.server.local import LocalBackend
 from nimble_worker.server.server import Server
+from nimble_worker.worker.canary import CANARY
+from nimble_worker.worker.loaded_model import LoadedModel
+from nimble_worker.worker.ticket import Ticket
 
 PATIENCE = 60
 QUESTIONS = {"q": {"type": "noul", "instructions": "Is it so?"}}
@@ -44,19 +45,20 @@ def eventually(probe):
     return value
 
 
-class FakeScorer:
+class FakePipeline:
     """An option's logit is its position. A state that starts with "hold" waits for `release`."""
 
-    name, lanes = "fake", 1
+    name, lanes, canary = "fake", 1, CANARY
     fingerprint = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "fake"))
 
     def __init__(self):
         self.jobs, self.held, self.error, self.closed = [], [], None, False
         self._released = False
 
-    def submit(self, job):
-        future = Future()
-        self.jobs.append(job)
+    def enqueue(self, job):
+        future = Ticket()
+        if job is not self.canary:
+            self.jobs.append(job)
         logits = [range(len(question.options)) for question in job.questions]
         result = Result(
             model=self.name,
@@ -84,7 +86,10 @@ class FakeScorer:
 
 class Running:
     def __init__(self, load, **settings):
-        self.server = Server(LocalBackend(load), Settings(addr="127.0.0.1:0", **settings))
+        async def open_scorer():
+            return await LoadedModel(await asyncio.to_thread(load)).start()
+
+        self.server = Server(open_scorer, Settings(addr="127.0.0.1:0", **settings))
         self.url = self.server.url
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         self._thread = threading.Thread(target=lambda: asyncio.run(self.server.run()), daemon=True)

@@ -6,20 +6,10 @@ from pathlib import Path
 import pytest
 
 from nimble_worker.server.errors import STATUSES
+from tests.rigs.fakes import Borrowed
 from tests.server.rig import Running
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
-
-
-class Borrowed:
-    """The shared model, which this server must not close."""
-
-    def __init__(self, classifier):
-        self.name, self.lanes = classifier.name, classifier.lanes
-        self.fingerprint, self.submit = classifier.fingerprint, classifier.submit
-
-    def close(self):
-        pass
 
 
 @pytest.fixture(scope="module")

@@ -5,19 +5,22 @@ import json
 import numpy as np
 import pytest
 
-from nimble_worker.batch.scoring import BulkScorer
+from nimble_worker.batch.scoring import open_scorer
+from nimble_worker.core.settings import Settings
 from nimble_worker.evaluation.calibrating import calibrate
 from nimble_worker.evaluation.reading import DatasetOptions, read_labelled
 from nimble_worker.evaluation.runs import run_rows
+from tests.rigs.fakes import Borrowed
 from tests.support import decision, logits_of
 
 
-def test_accuracy_and_held_out_calibration_on_data_that_people_labelled(real_model, shared):
+def test_accuracy_and_held_out_calibration_on_data_that_people_labelled(real_model, shared, monkeypatch):
     samples = {"intent8": 0.93, "yesno": 0.77, "sentiment": 0.62, "rating5": 0.50}
     least = {str(shared / "eval" / f"{name}.jsonl"): share for name, share in samples.items()}
-    _, report = calibrate(
-        run_rows(read_labelled(list(least), DatasetOptions()), BulkScorer.local(real_model()))
-    )
+    model = Borrowed(real_model())
+    monkeypatch.setattr("nimble_worker.worker.pipeline.Pipeline", lambda *_: model)
+    with open_scorer(Settings()) as scorer:
+        _, report = calibrate(run_rows(read_labelled(list(least), DatasetOptions()), scorer))
     assert report.before.answers == 801
     assert [file for file in least if report.files[file].before.accuracy < least[file]] == []
     assert report.after.calibration_error <= 0.08 < report.before.calibration_error

@@ -2,8 +2,7 @@
 
 import pytest
 
-from nimble_worker.core.timing import Timing
-from nimble_worker.worker.watchdog import Watchdog
+from nimble_worker.worker.watchdog import Watchdog, WatchdogTiming
 
 
 class Bench:
@@ -11,7 +10,7 @@ class Bench:
 
     def __init__(self, canary_seconds=None):
         self.now, self.interrupted = 0.0, []
-        self.dog = Watchdog(Timing(tick=1), self.now)
+        self.dog = Watchdog(WatchdogTiming(tick=1), self.now)
         if canary_seconds:
             self.answer(100, canary_seconds)
             self.dog.canary_passed(canary_seconds)

@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from functools import partial
 
 from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring.answer_metrics import AnswerMetrics, QuestionSets
 from nimble_worker.agent.monitoring.busy_time import BusyTime
 from nimble_worker.core.job import Job
-from nimble_worker.core.result import Result
-from nimble_worker.core.scorer import Trace, trace_of
 from nimble_worker.server.metrics import SECONDS, JobCounts, new_registry
-from nimble_worker.worker.observer import Event, Health, Observer
+from nimble_worker.worker.observer import Event, Observer
+from nimble_worker.worker.ticket import Ticket
 
 _OUTCOMES = (
     "invalid_json", "invalid_job", "prompt_too_long", "fingerprint_mismatch", "deadline_exceeded",
@@ -45,13 +44,12 @@ class AgentMetrics(Observer):
         }
         self._answers = AnswerMetrics(sets, registry)
         self._busy = BusyTime()
-        self._vitals = Health()
+        self._health = AgentHealth()
         registry.register(self)
 
-    def job_submitted(self, job: Job, ticket: Future[Result], lanes: int) -> None:
-        trace = trace_of(ticket)
-        self._busy.open(trace, lanes)
-        ticket.add_done_callback(partial(self._scored, job, trace))
+    def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
+        self._busy.open(ticket, lanes)
+        ticket.add_done_callback(lambda _: self._scored(job, ticket))
 
     def job_ended(self, outcome: str, seconds: float) -> None:
         self._jobs.count(outcome, seconds)
@@ -59,39 +57,39 @@ class AgentMetrics(Observer):
     def happened(self, event: Event) -> None:
         self._events[event].inc()
 
-    def exposition(self, vitals: Health) -> bytes:
-        self._vitals = vitals
+    def exposition(self, health: AgentHealth) -> bytes:
+        self._health = health
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        vitals, gauge = self._vitals, GaugeMetricFamily
+        health, gauge = self._health, GaugeMetricFamily
         yield CounterMetricFamily(
             "nimble_device_busy_seconds",
             "Time spent running jobs, over the number of lanes: its rate is the share of the device in use.",
             self._busy.seconds(time.monotonic()),
         )
-        yield gauge("nimble_slots_offered", "Slots offered to the balancer.", vitals.slots_offered)
-        yield gauge("nimble_slots_busy", "Jobs that are open here.", vitals.slots_busy)
-        yield gauge("nimble_balancer_connected", "1 while connected.", int(vitals.connected))
-        yield gauge("nimble_healthy", "1 while /health passes.", int(vitals.fault is None))
-        yield gauge("nimble_ready", "1 while /ready passes.", int(vitals.is_ready))
+        yield gauge("nimble_slots_offered", "Slots offered to the balancer.", health.slots_offered)
+        yield gauge("nimble_slots_busy", "Jobs that are open here.", health.slots_busy)
+        yield gauge("nimble_balancer_connected", "1 while connected.", int(health.connected))
+        yield gauge("nimble_healthy", "1 while /health passes.", int(health.fault is None))
+        yield gauge("nimble_ready", "1 while /ready passes.", int(health.obstacle is None))
         model = gauge(
             "nimble_model_info", "The loaded model.", labels=["model", "fingerprint", "precision", "device"]
         )
-        if vitals.model and (own := vitals.fingerprint):
-            model.add_metric([vitals.model, own.id, own.precision, own.device], 1)
+        if health.model and (own := health.fingerprint):
+            model.add_metric([health.model, own.id, own.precision, own.device], 1)
         yield model
 
-    def _scored(self, job: Job, trace: Trace, ticket: Future[Result]) -> None:
-        """On the scorer's thread."""
-        self._busy.close(trace, time.monotonic())
-        if ticket.cancelled() or ticket.exception():
-            return
-        self._answers.count(job, ticket.result())
-        self._computed.inc(trace.tokens)
-        self._saved.inc(trace.tokens_saved)
-        tokenizing, started, ended = trace.tokenize_seconds, trace.run_started_at, trace.run_ended_at
-        if tokenizing is not None and started is not None and ended is not None:
-            self._tokenize.observe(tokenizing)
-            self._queue.observe(max(0.0, started - trace.submitted_at - tokenizing))
-            self._run.observe(ended - started)
+    def _scored(self, job: Job, ticket: Ticket) -> None:
+        """On the pipeline's thread."""
+        now = time.monotonic()
+        self._busy.close(ticket, now)
+        if ticket.is_answered and ticket.run_started_at:
+            self._answers.count(job, ticket.result())
+            self._computed.inc(ticket.tokens)
+            self._saved.inc(ticket.tokens_saved)
+            self._tokenize.observe(ticket.tokenize_seconds)
+            self._queue.observe(
+                max(0.0, ticket.run_started_at - ticket.submitted_at - ticket.tokenize_seconds)
+            )
+            self._run.observe(ticket.run_seconds(now))

@@ -2,7 +2,7 @@
 
 import threading
 
-from nimble_worker.core.scorer import Trace
+from nimble_worker.worker.ticket import Ticket
 
 
 class BusyTime:
@@ -13,26 +13,20 @@ class BusyTime:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[int, tuple[Trace, int]] = {}
+        self._open: dict[Ticket, int] = {}
         self._ended = self._reported = 0.0
 
-    def open(self, trace: Trace, lanes: int) -> None:
+    def open(self, ticket: Ticket, lanes: int) -> None:
         with self._lock:
-            self._open[id(trace)] = trace, lanes
+            self._open[ticket] = lanes
 
-    def close(self, trace: Trace, now: float) -> None:
+    def close(self, ticket: Ticket, now: float) -> None:
         with self._lock:
-            self._ended += _share(*self._open.pop(id(trace)), now)
+            self._ended += ticket.run_seconds(now) / self._open.pop(ticket)
 
     def seconds(self, now: float) -> float:
         with self._lock:
-            total = self._ended + sum(_share(*run, now) for run in self._open.values())
+            total = self._ended + sum(ticket.run_seconds(now) / lanes for ticket, lanes in self._open.items())
             # A run may end between two readings of the clock, and Prometheus takes any dip for a restart.
             self._reported = max(self._reported, total)
             return self._reported
-
-
-def _share(trace: Trace, lanes: int, now: float) -> float:
-    if trace.run_started_at is None:
-        return 0.0
-    return max(0.0, (trace.run_ended_at or now) - trace.run_started_at) / lanes

@@ -10,13 +10,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring.agent_metrics import AgentMetrics
 from nimble_worker.agent.monitoring.answer_metrics import watched_sets
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
 from nimble_worker.core.settings import Settings
 from nimble_worker.server.listener import HttpServer, listen, url_of
-from nimble_worker.worker.observer import Health, Observer
+from nimble_worker.worker.observer import Observer
 
 
 class Monitor:
@@ -34,11 +35,11 @@ class Monitor:
         self.url = url_of(self._socket)
 
     @asynccontextmanager
-    async def serving(self, vitals: Callable[[], Health]) -> AsyncIterator[None]:
+    async def serving(self, health: Callable[[], AgentHealth]) -> AsyncIterator[None]:
         if self.url is None:
             yield
             return
-        server = HttpServer(_app(self._metrics, vitals))
+        server = HttpServer(_app(self._metrics, health))
         running = asyncio.create_task(server.serve([self._socket]))
         log.info("serving metrics", url=self.url)
         try:
@@ -50,30 +51,20 @@ class Monitor:
             self._socket.close()
 
 
-def _app(metrics: AgentMetrics, vitals: Callable[[], Health]) -> Starlette:
+def _app(metrics: AgentMetrics, health: Callable[[], AgentHealth]) -> Starlette:
     async def exposition(_: Request) -> Response:
-        return Response(metrics.exposition(vitals()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(metrics.exposition(health()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def health(_: Request) -> Response:
-        return _verdict(vitals().fault)
+    async def alive(_: Request) -> Response:
+        return _verdict(health().fault)
 
     async def ready(_: Request) -> Response:
-        return _verdict(_why_not_ready(vitals()))
+        return _verdict(health().obstacle)
 
-    return Starlette(routes=[Route("/metrics", exposition), Route("/health", health), Route("/ready", ready)])
+    return Starlette(routes=[Route("/metrics", exposition), Route("/health", alive), Route("/ready", ready)])
 
 
 def _verdict(obstacle: str | None) -> Response:
     if obstacle is None:
         return JSONResponse({"status": "ok"})
     return JSONResponse({"status": "failing", "reason": obstacle}, 503)
-
-
-def _why_not_ready(vitals: Health) -> str | None:
-    if vitals.is_ready:
-        return None
-    if vitals.fault:
-        return vitals.fault
-    if not vitals.connected:
-        return "not connected to the balancer"
-    return "no model is loaded" if vitals.model is None else "offering no slots"

@@ -1,17 +1,20 @@
-"""Runs the `Policy` over the balancers' sockets. Both clients and the gateway stand on this."""
+"""A Paddler fleet as a scorer: runs the `Policy` over the balancers' sockets."""
 
 import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
+from time import monotonic
 
-from nimble_worker.core.changes import Changes
+from nimble_worker.aio import Changes
 from nimble_worker.core.errors import DeadlineError, SettingsError, UnavailableError
 from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import Health
 from nimble_worker.fleet.failures import Cause, Failure
+from nimble_worker.fleet.health import FleetHealth
 from nimble_worker.fleet.hedging import SILENCE_SECONDS
 from nimble_worker.fleet.link import Link
 from nimble_worker.fleet.messages import EncodedJob
@@ -27,13 +30,13 @@ _Sending = asyncio.Task[Result | Failure]
 class _PendingJob:
     """One job, and its open sendings from the oldest to the newest."""
 
-    parcel: EncodedJob
+    encoded: EncodedJob
     delivery: Delivery
     sendings: dict[Attempt, _Sending] = field(default_factory=dict)
     last_failure: Failure | None = None
 
 
-class Dispatcher:
+class FleetScorer:
     """Belongs to the event loop that first uses it."""
 
     def __init__(
@@ -48,8 +51,8 @@ class Dispatcher:
         if not addresses:
             raise SettingsError("balancer: at least one HOST:PORT is needed")
         self.links = {address: Link(address) for address in addresses}
-        # When a worker last showed that it was at work on one of these jobs.
-        self.heard_at = -math.inf
+        self.capacity = max_in_flight
+        self._health = FleetHealth(self.links.values())
         self._policy = Policy(
             list(self.links), max_in_flight=max_in_flight, outage_seconds=outage_seconds, random=Random()
         )
@@ -61,33 +64,37 @@ class Dispatcher:
         self._all_ended = Changes()
         self._closed = False
 
-    async def answer(self, job: Job, pin: str | None = None) -> Result:
+    @property
+    def heard_at(self) -> float:
+        """When a worker last showed that it was at work on one of these jobs."""
+        return self._health.heard_at
+
+    async def score(self, job: Job) -> Result:
         if self._closed:
             raise UnavailableError("this classifier has been closed")
         self._open_jobs += 1
-        errand: _PendingJob | None = None
+        pending: _PendingJob | None = None
         try:
             # A job keeps its turn between attempts, so that it does not go to the back of the line.
             async with asyncio.timeout(self._deadline_seconds), self._turns:
                 # Images are megabytes to encode and hash.
-                parcel = (
-                    await asyncio.to_thread(EncodedJob.of, job, pin)
-                    if job.images
-                    else EncodedJob.of(job, pin)
-                )
-                errand = _PendingJob(parcel, Delivery(parcel.digest, pin, len(parcel.request)))
+                encoded = await asyncio.to_thread(EncodedJob.of, job) if job.images else EncodedJob.of(job)
+                pending = _PendingJob(encoded, Delivery(encoded.digest, job.pin, len(encoded.request)))
                 try:
-                    return await self._deliver(errand)
+                    return await self._deliver(pending)
                 finally:
-                    self._withdraw(errand, [*errand.sendings])
+                    self._withdraw(pending, [*pending.sendings])
         except TimeoutError:
             late = f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
-            failure = errand.last_failure if errand else None
+            failure = pending.last_failure if pending else None
             raise DeadlineError(f"{late}; its last failure: {failure.error}" if failure else late) from None
         finally:
             self._open_jobs -= 1
             if not self._open_jobs:
                 self._all_ended.announce()
+
+    async def health(self) -> Health:
+        return await self._health.check()
 
     async def close(self) -> None:
         """Finish the jobs already accepted, then close the sockets."""
@@ -97,83 +104,82 @@ class Dispatcher:
         for sending in self._sendings:
             sending.cancel()
         await asyncio.gather(*self._sendings, return_exceptions=True)
+        await self._health.close()
         await asyncio.gather(*(link.close() for link in self.links.values()))
 
-    async def _deliver(self, errand: _PendingJob) -> Result:
+    async def _deliver(self, pending: _PendingJob) -> Result:
         retry_at = -math.inf
         while True:
-            now = _now()
-            due = min(retry_at, self._policy.copy_due(errand.delivery, now))
-            if due <= now and (attempt := self._policy.begin(errand.delivery, now)):
-                self._send(errand, attempt)
+            now = monotonic()
+            due = min(retry_at, self._policy.copy_due(pending.delivery, now))
+            if due <= now and (attempt := self._policy.begin(pending.delivery, now)):
+                self._send(pending, attempt)
                 retry_at = math.inf
-            elif errand.sendings:
+            elif pending.sendings:
                 # Keep-alives move the time for a copy without waking this loop.
                 seconds = min(due - now, SILENCE_SECONDS) if due > now else SILENCE_SECONDS
                 await asyncio.wait(
-                    errand.sendings.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+                    pending.sendings.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
                 )
             else:
                 await (self._room.wait() if due <= now else asyncio.sleep(due - now))
-            ended = {attempt: task.result() for attempt, task in errand.sendings.items() if task.done()}
+            ended = {attempt: task.result() for attempt, task in pending.sendings.items() if task.done()}
             for attempt, outcome in ended.items():
                 if isinstance(outcome, Result):
-                    self._answered(errand, attempt, outcome)
+                    self._answered(pending, attempt, outcome)
                     return outcome
             for attempt, outcome in ended.items():
                 assert isinstance(outcome, Failure)
-                retry_at = _now() + self._failed(errand, attempt, outcome)
+                retry_at = monotonic() + self._failed(pending, attempt, outcome)
 
-    def _send(self, errand: _PendingJob, attempt: Attempt) -> None:
+    def _send(self, pending: _PendingJob, attempt: Attempt) -> None:
         def on_keep_alive() -> None:
-            self.heard_at = _now()
-            if attempt not in errand.sendings:
+            self._health.heard()
+            if attempt not in pending.sendings:
                 sending.cancel()
                 return
-            self._policy.heard(attempt, errand.parcel.pin, self.heard_at)
-            self._withdraw(errand, _newer(errand, attempt))
+            self._policy.heard(attempt, pending.encoded.pin, self.heard_at)
+            self._withdraw(pending, _newer(pending, attempt))
             self._room.announce()
 
-        sending = asyncio.create_task(self.links[attempt.balancer.address].send(errand.parcel, on_keep_alive))
-        errand.sendings[attempt] = sending
+        sending = asyncio.create_task(
+            self.links[attempt.balancer.address].send(pending.encoded, on_keep_alive)
+        )
+        pending.sendings[attempt] = sending
         self._sendings.add(sending)
         sending.add_done_callback(self._sendings.discard)
 
-    def _answered(self, errand: _PendingJob, attempt: Attempt, result: Result) -> None:
-        self.heard_at = _now()
+    def _answered(self, pending: _PendingJob, attempt: Attempt, result: Result) -> None:
+        self._health.heard(result)
         self._policy.answered(attempt, result.fingerprint.id, self.heard_at)
-        self._withdraw(errand, _newer(errand, attempt))
+        self._withdraw(pending, _newer(pending, attempt))
         # A sending that was overtaken runs on until Paddler times it out: the slot that it holds
         # on a frozen worker is one that no other job can fall into.
-        for other in [*errand.sendings]:
-            self._end(errand, other)
+        for other in [*pending.sendings]:
+            self._end(pending, other)
 
-    def _failed(self, errand: _PendingJob, attempt: Attempt, failure: Failure) -> float:
+    def _failed(self, pending: _PendingJob, attempt: Attempt, failure: Failure) -> float:
         """The delay before another attempt."""
-        errand.last_failure = failure
+        pending.last_failure = failure
         report = log.warning if failure.cause in (Cause.WORKER_LOST, Cause.WORKER_SILENT) else log.debug
-        job = errand.parcel.digest.hex()[:16]
+        job = pending.encoded.digest.hex()[:16]
         report("an attempt failed", addr=attempt.balancer.address, cause=failure.cause.name, job=job)
         try:
-            return self._policy.failed(attempt, failure, _now())
+            return self._policy.failed(attempt, failure, monotonic())
         finally:
-            self._end(errand, attempt)
+            self._end(pending, attempt)
 
-    def _withdraw(self, errand: _PendingJob, attempts: Sequence[Attempt]) -> None:
+    def _withdraw(self, pending: _PendingJob, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
-            errand.sendings[attempt].cancel()
-            self._end(errand, attempt)
+            pending.sendings[attempt].cancel()
+            self._end(pending, attempt)
 
-    def _end(self, errand: _PendingJob, attempt: Attempt) -> None:
-        del errand.sendings[attempt]
+    def _end(self, pending: _PendingJob, attempt: Attempt) -> None:
+        del pending.sendings[attempt]
         self._policy.end(attempt)
         self._room.announce()
 
 
-def _newer(errand: _PendingJob, attempt: Attempt) -> list[Attempt]:
-    attempts = [*errand.sendings]
+def _newer(pending: _PendingJob, attempt: Attempt) -> list[Attempt]:
+    attempts = [*pending.sendings]
     return attempts[attempts.index(attempt) + 1 :]
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from nimble_worker.core.backoff import backoff
+from nimble_worker.worker.watchdog import WatchdogTiming
+
 
 @dataclass(frozen=True)
-class Timing:
+class Timing(WatchdogTiming):
     # From a job's arrival to its reply, waiting included. Keep-alives defeat Paddler's only
     # timeout, so without this one a client could wait for ever.
     job_deadline: float = 300.0
@@ -28,29 +31,17 @@ class Timing:
     # A connection that answered for this long was healthy, and resets the reconnect delay.
     healthy_after: float = 10.0
 
-    # Between looks at the runs in progress.
-    tick: float = 0.25
-    # The least time that a run is given, and all that freeing a model is.
-    hung_after: float = 30.0
-    # For a model's first run, before its pace is known, and for a scorer that starts none.
-    first_run: float = 600.0
     # For a load that reports no progress. A slow CPU takes many minutes to warm a large model up.
     longest_load: float = 3600.0
-    canary_interval: float = 60.0
     # Faults that are further apart than this are not held against the worker together.
     fault_memory: float = 3600.0
 
     # Between looks at the other agents, while waiting for a turn to swap.
     turn_poll: float = 0.5
     # How long an agent that is loading, and shows no progress, holds the others up.
-    turn_patience: float = 600.0
+    turn_timeout: float = 600.0
     # Agents that cannot see each other spread their swaps over this long.
     swap_jitter: float = 120.0
-
-
-def backoff(failures: int, first: float, longest: float) -> float:
-    """The delay after `failures` in a row: doubling from `first`, and never above `longest`."""
-    return min(longest, first * 2.0 ** min(failures - 1, 32))
 
 
 class ReconnectBackoff:
@@ -64,18 +55,3 @@ class ReconnectBackoff:
         # A peer that accepts and then drops us must not be dialled in a tight loop.
         self._failures = 1 if answered_for >= timing.healthy_after else self._failures + 1
         return backoff(self._failures, timing.first_retry, timing.longest_reconnect) * (1 + jitter) / 2
-
-
-class Stopwatch:
-    """Read at every tick, it leaves out the time for which the process was stopped or suspended."""
-
-    def __init__(self, tick: float, now: float) -> None:
-        self._longest_step = 4 * tick
-        self._read_at = now
-        self.seconds = 0.0
-
-    def advance(self, now: float) -> float:
-        step = min(now - self._read_at, self._longest_step)
-        self._read_at = now
-        self.seconds += step
-        return step

@@ -1,0 +1,26 @@
+"""What an agent's probes and gauges show."""
+
+from dataclasses import dataclass
+
+from nimble_worker.core.result import Fingerprint
+
+
+@dataclass(frozen=True)
+class AgentHealth:
+    """`fault` says why the worker is unsound. Loading, draining or having no balancer is no fault."""
+
+    fault: str | None = None
+    connected: bool = False
+    slots_offered: int = 0
+    slots_busy: int = 0
+    model: str | None = None
+    fingerprint: Fingerprint | None = None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it is not ready."""
+        if self.fault or not self.connected:
+            return self.fault or "not connected to the balancer"
+        if not self.slots_offered:
+            return "no model is loaded" if self.model is None else "offering no slots"
+        return None

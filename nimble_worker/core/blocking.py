@@ -1,0 +1,61 @@
+"""What `Classifier` and `FleetClassifier` share: the calls for a program without an event loop."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+from nimble_worker.core.images import ImageFile, local_images
+from nimble_worker.core.job import Content, Job, job_from
+from nimble_worker.core.question_sets import questions_document
+from nimble_worker.core.result import Result
+
+T = TypeVar("T")
+Questions = Mapping[str, Any] | str | os.PathLike[str]
+
+
+class BlockingClassifier(ABC):
+    @abstractmethod
+    def submit(self, job: Job | Mapping[str, Any]) -> Future[Result]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def classify(
+        self, state: Content, questions: Questions, *, images: Sequence[ImageFile] = (), logits: bool = False
+    ) -> Result:
+        """`questions` maps ids to questions, or names a built-in set or a file that does.
+
+        `images` are paths, which are read here, or files' bytes.
+        """
+        return wait_for(self.submit(job_asking(state, questions, images, logits)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def job_asking(state: Content, questions: Questions, images: Sequence[ImageFile], logits: bool) -> Job:
+    document = {"state": state, "questions": questions_document(questions), "logits": logits}
+    return job_from(document, local_images(images))
+
+
+def submit_checked(job: Job | Mapping[str, Any], submit: Callable[[Job], Future[Result]]) -> Future[Result]:
+    """A refusal comes in the future, like any other failure."""
+    try:
+        return submit(job if isinstance(job, Job) else job_from(job))
+    except Exception as error:
+        refused: Future[Result] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def wait_for(future: Future[T]) -> T:
+    """Its work is cancelled if the wait is interrupted, as by Ctrl-C."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()

@@ -1,0 +1,242 @@
+"""The scorer in this process: a pipeline whose runs are timed, and whose canary must keep its bits."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from time import monotonic
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from nimble_worker.aio import Changes, in_daemon_thread
+from nimble_worker.core.errors import (
+    FingerprintMismatchError,
+    HungError,
+    InvalidJobError,
+    ModelError,
+    NimbleError,
+    ScoringError,
+    UnavailableError,
+)
+from nimble_worker.core.job import Job
+from nimble_worker.core.logs import log
+from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import Health, ModelInfo
+from nimble_worker.worker.canary import digest_of
+from nimble_worker.worker.observer import Observer
+from nimble_worker.worker.ticket import Ticket
+from nimble_worker.worker.watchdog import Run, Stopwatch, Watchdog, WatchdogTiming
+
+if TYPE_CHECKING:
+    from nimble_worker.worker.pipeline import Pipeline
+
+T = TypeVar("T")
+
+
+@dataclass
+class _OpenJob:
+    ticket: Ticket
+    answer: asyncio.Future[Result]
+    # What its caller is told, if it is ended from here.
+    error: NimbleError | None = None
+
+    def end(self, error: NimbleError) -> None:
+        """Cancelling drops a job that waits, and interrupts one that runs."""
+        self.error = self.error or error
+        self.answer.cancel()
+
+
+class LoadedModel:
+    """After a hang or a failed canary it refuses every job, and `health` says why. Call `start` first.
+
+    `known_answer` is the canary's digest, if this fingerprint has given one before. While `may_check`
+    is false, a canary that is due waits.
+    """
+
+    def __init__(
+        self,
+        pipeline: "Pipeline",
+        timing: WatchdogTiming | None = None,
+        observer: Observer | None = None,
+        known_answer: str = "",
+        may_check: Callable[[], bool] = lambda: True,
+    ) -> None:
+        # For each lane, one job runs while the next is tokenized.
+        self.capacity = 2 * pipeline.lanes
+        self.known_answer = known_answer
+        self._pipeline, self._may_check = pipeline, may_check
+        self._timing, self._observer = timing or WatchdogTiming(), observer or Observer()
+        self._watchdog = Watchdog(self._timing, monotonic())
+        self._open: dict[Run, _OpenJob] = {}
+        self._fault: str | None = None
+        self._on_fault: Callable[[str], None] | None = None
+        self._is_hung = self._is_closing = False
+        # Held by a canary that wants the device alone.
+        self._entry = asyncio.Lock()
+        self._changes = Changes()
+
+    async def start(self, on_fault: Callable[[str], None] | None = None) -> Self:
+        """Begin to watch it. A model that fails its first canary is freed, and raises ModelError.
+
+        `on_fault` is told the reason for a later fault.
+        """
+        self._ticking = asyncio.create_task(self._keep_ticking())
+        self._checking = asyncio.create_task(self._check(max(2, self._pipeline.lanes)))
+        try:
+            await self._checking
+        except asyncio.CancelledError:
+            # The process is ending, and must not wait for a first run that may take minutes.
+            self._ticking.cancel()
+            raise
+        if self._fault:
+            await self.close()
+            raise ModelError(f"the model loaded, but {self._fault}")
+        self._on_fault = on_fault
+        return self
+
+    async def score(self, job: Job) -> Result:
+        if job.pin is not None and job.pin != (own := self._pipeline.fingerprint.id):
+            raise FingerprintMismatchError.between(job.pin, own)
+        async with self._entry:
+            run = self._submit(job)
+        self._observer.job_submitted(job, self._open[run].ticket, self._pipeline.lanes)
+        return await self._answer(run)
+
+    async def health(self) -> Health:
+        model = ModelInfo(self._pipeline.name, self._pipeline.fingerprint, self.known_answer)
+        return Health([model], self._fault)
+
+    async def close(self) -> None:
+        """Raises HungError if a thread stays stuck."""
+        self._is_closing = True
+        self._checking.cancel()
+        # Behind the jobs that a canary has held back.
+        async with self._entry:
+            while self._open and not self._is_hung:
+                await self._changes.wait()
+        self._ticking.cancel()
+        what = f"{self._fault}; freeing the model" if self._fault else "freeing the model"
+        await unless_hung(in_daemon_thread(self._pipeline.close), what, self._timing.hung_after, self._timing)
+
+    def _submit(self, job: Job) -> Run:
+        if self._fault:
+            raise UnavailableError(self._fault)
+        ticket, run = self._pipeline.enqueue(job), self._watchdog.opened()
+        self._open[run] = _OpenJob(ticket, asyncio.wrap_future(ticket))
+        return run
+
+    async def _answer(self, run: Run) -> Result:
+        job = self._open[run]
+        try:
+            return await job.answer
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if job.error is None or (task and task.cancelling()):
+                raise
+            raise job.error from None
+        finally:
+            if run in self._open:
+                self._update(run)
+            self._check_if_due()
+
+    def _update(self, run: Run) -> None:
+        """Tell the watchdog how far a job has come. A cancelled one stays open until its run stops."""
+        ticket, answer = self._open[run].ticket, self._open[run].answer
+        is_done = ticket.done()
+        run.tokens, run.is_running = ticket.tokens, ticket.is_on_device
+        if not is_done:
+            return
+        del self._open[run]
+        self._changes.announce()
+        if ticket.is_answered:
+            self._watchdog.answered(run, ticket.run_seconds(monotonic()))
+        elif answer.cancelled() or ticket.cancelled():
+            self._watchdog.failed(run, is_suspicious=False)
+        else:
+            self._watchdog.failed(run, is_suspicious=not isinstance(ticket.exception(), InvalidJobError))
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(self._timing.tick)
+            for run in list(self._open):
+                self._update(run)
+            for run in self._watchdog.tick(monotonic()):
+                log.warning(
+                    "interrupting a run that is overdue", tokens=run.tokens, seconds=round(run.seconds)
+                )
+                reason = (
+                    f"the run was stopped after {run.seconds:.0f} s, far longer than such a job takes here"
+                )
+                self._open[run].end(ScoringError(reason, retryable=True))
+            if not self._is_hung and (hang := self._watchdog.hang):
+                self._is_hung = True
+                self._observer.happened("run_hung")
+                self._fail(hang)
+            self._check_if_due()
+
+    def _check_if_due(self) -> None:
+        is_free = self._checking.done() and not (self._fault or self._is_closing)
+        if is_free and self._watchdog.is_canary_due and self._may_check():
+            self._checking = asyncio.create_task(self._check(self._pipeline.lanes))
+
+    async def _check(self, times: int) -> None:
+        """Lanes take jobs in rotation, so as many canaries as lanes try each."""
+        seconds = 0.0
+        try:
+            for _ in range(times):
+                run, answer = await self._run_canary()
+                seconds += run.seconds
+                self.known_answer = self.known_answer or answer
+                if answer != self.known_answer:
+                    raise ScoringError(f"its answer changed from {self.known_answer} to {answer}")
+        except Exception as error:
+            self._observer.happened("canary_failed")
+            self._fail(f"the canary failed: {error}")
+        else:
+            self._observer.happened("canary_passed")
+            self._watchdog.canary_passed(seconds)
+
+    async def _run_canary(self) -> tuple[Run, str]:
+        async def run_once() -> tuple[Run, str]:
+            run = self._submit(self._pipeline.canary)
+            return run, digest_of(await self._answer(run))
+
+        try:
+            return await run_once()
+        except Exception:
+            # A job on another lane may have taken the memory: only a failure alone counts.
+            async with self._entry:
+                while self._open and not self._fault:
+                    await self._changes.wait()
+                return await run_once()
+
+    def _fail(self, reason: str) -> None:
+        if self._fault is None:
+            log.error("the model takes no more jobs", model=self._pipeline.name, reason=reason)
+            self._fault = reason
+            for job in self._open.values():
+                job.end(UnavailableError(reason))
+            if self._on_fault:
+                self._on_fault(reason)
+        self._changes.announce()
+
+
+async def unless_hung(
+    outcome: Future[T],
+    what: str,
+    timeout: float,
+    timing: WatchdogTiming,
+    progress: Callable[[], object] = lambda: None,
+) -> T:
+    """Raises HungError after `timeout` seconds in which `progress` gave nothing new."""
+    waiter = asyncio.wrap_future(outcome)
+    stopwatch, shown = Stopwatch(timing.tick, monotonic()), progress()
+    try:
+        while not (await asyncio.wait([waiter], timeout=timing.tick))[0]:
+            stopwatch.advance(monotonic())
+            if shown != (shown := progress()):
+                stopwatch.seconds = 0.0
+            if stopwatch.seconds > timeout:
+                raise HungError(f"{what} hung: it had not ended after {timeout:.0f} s")
+        return waiter.result()
+    finally:
+        waiter.cancel()

@@ -1,0 +1,40 @@
+"""A job's place in a pipeline."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from nimble_worker.core.result import Result
+
+
+class Ticket(Future[Result]):
+    """A result to come, and the job's way to it, filled in as it goes. Times are `time.monotonic()`'s.
+
+    Cancelling it also stops a job that is running; that job then fails with UnavailableError.
+    """
+
+    def __init__(self, interrupt: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._interrupt = interrupt
+        self.submitted_at = time.monotonic()
+        self.tokenize_seconds = 0.0
+        self.tokens = self.tokens_saved = 0
+        self.run_started_at: float | None = None
+        self.run_ended_at: float | None = None
+
+    def cancel(self) -> bool:
+        self._interrupt()
+        return super().cancel()
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.run_started_at is not None and self.run_ended_at is None
+
+    @property
+    def is_answered(self) -> bool:
+        return self.done() and not self.cancelled() and self.exception() is None
+
+    def run_seconds(self, now: float) -> float:
+        """Its time on the device so far."""
+        started, ended = self.run_started_at, self.run_ended_at
+        return 0.0 if started is None else max(0.0, (ended or now) - started)

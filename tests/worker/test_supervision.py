@@ -1,0 +1,75 @@
+"""A loaded model's watchdog and canary, under `serve` and `batch`. tests/agent has them under an agent."""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from nimble_worker.core.errors import ModelError
+from nimble_worker.core.job import parse_job
+from nimble_worker.worker.loaded_model import LoadedModel
+from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
+from tests.rigs.real_balancer import free_addresses
+
+
+@pytest.fixture
+def start(spawn, tmp_path):
+    def command(*arguments):
+        program = [sys.executable, "-m", "tests.rigs.failing_command", *arguments]
+        return spawn(program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])})
+
+    return command
+
+
+def last_words(process):
+    return process.log_path.read_text().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("state", "code", "reason"), [("hold", "scoring_failed", "hung"), ("drift", None, "answer changed")]
+)
+def test_serve_exits_with_1_after_a_hung_run_or_a_failed_canary(start, state, code, reason):
+    (address,) = free_addresses(1)
+    server = start("serve", "--addr", address)
+    with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=PATIENCE) as http:
+
+        def is_ready():
+            with suppress(httpx.TransportError):
+                return http.get("/ready").is_success
+
+        eventually(is_ready)
+        reply = http.post("/v1/systemone", content=job_text(state)).json()
+
+    assert reply.get("error", {}).get("code") == code
+    assert server.wait(PATIENCE) == 1
+    assert last_words(server).startswith("error: ")
+    assert reason in last_words(server)
+
+
+def test_batch_ends_at_a_hung_run_and_keeps_the_rows_before_it(start, tmp_path):
+    (tmp_path / "q.json").write_text('{"q": {"type": "noul"}}')
+    (tmp_path / "in.txt").write_text("first\nhold\nlast\n")
+
+    run = start("batch", "in.txt", "-q", "q.json", "-o", "out.jsonl")
+
+    assert (run.wait(PATIENCE), "hung" in last_words(run)) == (1, True)
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [(row["text"], "answers" in row) for row in rows] == [("first", True)]
+
+
+def test_a_model_is_checked_by_its_own_canary():
+    async def started_with(canary):
+        pipeline = FakePipeline("fake", threading.Event())
+        pipeline.canary = parse_job(job_text(canary))
+        await (await LoadedModel(pipeline).start()).close()
+        return pipeline.started
+
+    assert asyncio.run(started_with("its own")) == ["its own"] * 2
+    with pytest.raises(ModelError, match="the canary failed: crash"):
+        asyncio.run(started_with("crash"))
