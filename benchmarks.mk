@@ -10,6 +10,7 @@ LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this 
 
 reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.reference fixtures
+	$(TORCH)/python -m scripts.chat_reference
 	$(TORCH)/python -m scripts.lfm2_reference
 	$(TORCH)/python -m scripts.reference_pictures
 

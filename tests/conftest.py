@@ -75,13 +75,13 @@ def real_model():
 
     loaded = {}
 
-    def load(name="flan-t5-base", precision="auto"):
-        if (name, precision) not in loaded:
+    def load(name="flan-t5-base", precision="auto", layout=None):
+        if (key := (name, precision, layout)) not in loaded:
             try:
-                loaded[name, precision] = Classifier(name, device="cpu", precision=precision)
+                loaded[key] = Classifier(name, device="cpu", precision=precision, layout=layout)
             except DownloadError as error:
                 pytest.skip(str(error))
-        return loaded[name, precision]
+        return loaded[key]
 
     yield load
     for classifier in loaded.values():
