@@ -11,6 +11,7 @@ from nimble_worker.families.family import Family
 from nimble_worker.families.lfm2.contract import refuse_core_ml_export as refuse_core_ml_export
 from nimble_worker.families.lfm2.family import Lfm2, Lfm2Vl
 from nimble_worker.families.llama import Llama
+from nimble_worker.families.qwen import Qwen2, Qwen3
 from nimble_worker.families.qwen3_5 import Qwen35
 from nimble_worker.families.t5.family import T5
 
@@ -18,7 +19,7 @@ from nimble_worker.families.t5.family import T5
 GRAPH_REVISION = 2
 
 # The first whose miniature can stand in for a graph is taken, so those with more kinds of layer come first.
-_FAMILIES: tuple[type[Family], ...] = (T5, Qwen35, Lfm2Vl, Lfm2, Llama)
+_FAMILIES: tuple[type[Family], ...] = (T5, Qwen35, Lfm2Vl, Lfm2, Llama, Qwen2, Qwen3)
 _BY_TYPE = {name: family for family in _FAMILIES for name in family.model_types}
 
 
