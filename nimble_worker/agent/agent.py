@@ -41,7 +41,7 @@ class Agent:
 
     def __init__(
         self,
-        management_addr: str | Endpoint,
+        endpoint: Endpoint,
         *,
         load: Loader,
         model: ModelChoice,
@@ -53,7 +53,7 @@ class Agent:
         allowed: Sequence[str] = (),
         observer: Observer | None = None,
     ) -> None:
-        self._endpoint = Endpoint.at(management_addr) if isinstance(management_addr, str) else management_addr
+        self._endpoint = endpoint
         self._questions = questions
         self._name = name
         self._timing = timing
@@ -176,7 +176,7 @@ class Agent:
                         Connection(socket, dialect, self._host, self._name, self._timing, self._questions)
                     )
             except BaseException:
-                # A closing handshake would wait for a peer that has just been found wanting.
+                # A closing handshake would wait for a peer that has just failed.
                 socket.transport.abort()
                 raise
 

@@ -9,7 +9,9 @@ from nimble_worker.paddler.model_choice import ModelChoice, Refusal
 
 def refusal_of(choice: ModelChoice, patterns: Sequence[str]) -> Refusal | None:
     """Without patterns, any model is allowed."""
-    if not patterns or (not _climbs(choice) and any(_matches(choice, pattern) for pattern in patterns)):
+    if not patterns or (
+        not _has_dot_steps(choice) and any(_matches(choice, pattern) for pattern in patterns)
+    ):
         return None
     return Refusal(str(choice), f"{choice} is not allowed by this worker's --allow-model")
 
@@ -34,7 +36,7 @@ def _matches(choice: ModelChoice, pattern: str) -> bool:
     )
 
 
-def _climbs(choice: ModelChoice) -> bool:
+def _has_dot_steps(choice: ModelChoice) -> bool:
     return any(step in (".", "..") for step in _steps(choice.name) + _steps(choice.revision or ""))
 
 

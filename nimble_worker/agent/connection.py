@@ -85,7 +85,7 @@ class Connection:
     async def _write(self) -> None:
         while not self._state.has_left:
             frames = self._state.frames(monotonic())
-            self._obey_commands()
+            self._run_commands()
             for frame in frames:
                 await self._socket.send(frame)
             # Sending may have yielded, and missed an event: only an empty round may sleep.
@@ -100,7 +100,7 @@ class Connection:
                 log.warning("ignored a frame that this agent does not know", length=len(frame))
                 continue
             self._state.receive(message, monotonic())
-            self._obey_commands()
+            self._run_commands()
             self._events.announce()
             self._note(message)
 
@@ -134,7 +134,7 @@ class Connection:
             await self._host.changes.wait()
             self._events.announce()
 
-    def _obey_commands(self) -> None:
+    def _run_commands(self) -> None:
         for command in self._state.commands():
             match command:
                 case Score(job):
@@ -155,11 +155,11 @@ class Connection:
         prompt = open_job.prompt
         try:
             with self._host.job_open():
-                exchange, pin = await asyncio.to_thread(
+                chat_job, pin = await asyncio.to_thread(
                     lambda: (chat_job_in(prompt, self._questions), pin_in(prompt))
                 )
-                result = await self._host.score(replace(exchange.job, pin=pin))
-            reply = Reply(await asyncio.to_thread(exchange.reply, result), result.usage.input_tokens)
+                result = await self._host.score(replace(chat_job.job, pin=pin))
+            reply = Reply(await asyncio.to_thread(chat_job.reply, result), result.usage.input_tokens)
         except NimbleError as error:
             reply = Reply.of_error(error)
         except Exception as error:

@@ -57,7 +57,7 @@ class Attempt:
                 self.check()
             return self._reports
 
-        def free_latecomer(_: object) -> None:
+        def free_late_result(_: object) -> None:
             if free and outcome.exception() is None:
                 in_daemon_thread(lambda: free(outcome.result()))
 
@@ -68,7 +68,7 @@ class Attempt:
             return await unless_hung(outcome, "the load", timeout, self._timing, progress)
         except (HungError, asyncio.CancelledError):
             self.is_wanted = lambda: False
-            outcome.add_done_callback(free_latecomer)
+            outcome.add_done_callback(free_late_result)
             raise
 
     def check(self) -> None:
@@ -90,7 +90,7 @@ class LocalLoader:
         self._open_pipeline, self._timing, self._observer = open_pipeline, timing, observer
         self._known_answers: dict[str, str] = {}
         self._load_seconds: dict[ModelChoice, float] = {}
-        # A newcomer that takes all the memory must not be held against the model that serves.
+        # A new model that takes all the memory must not be held against the model that serves.
         self._is_loading = False
 
     async def __call__(self, attempt: Attempt) -> Scorer:

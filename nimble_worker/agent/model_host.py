@@ -100,7 +100,7 @@ class ModelHost:
 
     async def _follow(self) -> None:
         while True:
-            await self._free_spent()
+            await self._free_replaced()
             if choice := self.state.due_load(monotonic()):
                 self._attempt = Attempt(choice, partial(self.state.wants, choice), self._show, self._timing)
                 await self._try(self._attempt)
@@ -142,10 +142,10 @@ class ModelHost:
                     raise
                 log.warning("the two models do not fit together after all", reason=str(error))
         self.state.progress = None
-        await self._make_way(attempt)
+        await self._unload_in_turn(attempt)
         return await self._load(attempt)
 
-    async def _make_way(self, attempt: Attempt) -> None:
+    async def _unload_in_turn(self, attempt: Attempt) -> None:
         if not await self._turns.wait(self._show_turn, attempt.is_wanted):
             attempt.is_abandoned = True
             raise AbandonedError
@@ -159,18 +159,18 @@ class ModelHost:
         self._serving = None
         self.state.unloaded()
         self.changes.announce()
-        await self._free_spent()
+        await self._free_replaced()
 
-    async def _free_spent(self) -> None:
-        while spent := next((scorer for scorer in self._scorers if scorer is not self._serving), None):
+    async def _free_replaced(self) -> None:
+        while replaced := next((scorer for scorer in self._scorers if scorer is not self._serving), None):
             try:
-                await spent.close()
+                await replaced.close()
             except Exception as error:
                 log.error("the model could not be freed", reason=str(error))
                 self._serving = None
                 self.state.give_up(str(error))
                 self.changes.announce()
-            self._scorers.remove(spent)
+            self._scorers.remove(replaced)
 
     def _show(self, progress: Progress) -> None:
         shown, self.state.progress = self.state.progress, progress

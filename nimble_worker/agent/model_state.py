@@ -183,8 +183,8 @@ class ModelState:
         return metadata
 
     def status(self) -> Status:
-        loaded, progress, setback = self.loaded, self.progress, self.refusal or self._failure
-        issues = setback.issues if setback else ()
+        loaded, progress, problem = self.loaded, self.progress, self.refusal or self._failure
+        issues = problem.issues if problem else ()
         return Status(
             desired_slots_total=self._desired_slots,
             download_current=progress.done if progress else 0,

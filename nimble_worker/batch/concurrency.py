@@ -1,9 +1,9 @@
-"""How many jobs a bulk run may have on a fleet that live traffic shares. No socket and no clock."""
+"""How many jobs a batch run may have on a fleet that live traffic shares. No socket and no clock."""
 
 import math
 
 DEFAULT_SLOTS = 4
-# Room is felt for slowly, since live jobs pay for each step too far.
+# The window grows slowly, since live jobs pay for each step too far.
 _GROWTH_SECONDS = 1.0
 # A fleet that is never idle still gets a job this often. It is also what notices an outage.
 _TRICKLE_SECONDS = 2.0
@@ -64,7 +64,7 @@ class ConcurrencyLimit:
         left_by_others = slots - max(0, busy - self.in_flight)
         self._ceiling = max(1, min(self._most or slots // 2, left_by_others - 1))
         if left_by_others > 0:
-            # There is no need to feel for room that has been counted.
+            # There is no need to grow slowly into slots that have been counted.
             self._is_held, self._window = False, self._ceiling
         else:
             self.saw_queue(now)

@@ -1,4 +1,4 @@
-"""Scores a bulk run on a fleet: on one fingerprint, at a pace that yields to live jobs, through outages."""
+"""Scores a batch run on a fleet: on one fingerprint, at a pace that yields to live jobs, through outages."""
 
 import asyncio
 import math
@@ -57,10 +57,12 @@ class BatchFleet:
             )
             for _ in range(2)
         )
-        self._pace, self._room, self._line = ConcurrencyLimit(most), Changes(), asyncio.Lock()
-        self._watch = QueueWatch(list(self._first.links), management, self._pace, self._room.announce)
+        self._limit, self._limit_changes, self._entry = ConcurrencyLimit(most), Changes(), asyncio.Lock()
+        self._watch = QueueWatch(
+            list(self._first.links), management, self._limit, self._limit_changes.announce
+        )
         self._failing_since, self._warned_at = math.inf, -math.inf
-        self._yield_told_at = -math.inf
+        self._slowdown_logged_at = -math.inf
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> Self:
@@ -85,13 +87,13 @@ class BatchFleet:
         await asyncio.gather(self._first.close(), self._second.close())
 
     async def score(self, job: Job) -> Result:
-        async with self._line:
+        async with self._entry:
             if self._watching and self._watching.done():
                 self._watching.result()  # without it, the run would crawl and never say why
-            while not self._pace.start(monotonic()):
-                await self._room.wait(until=self._pace.trickle_at)
-            if self._pace.is_yielding and monotonic() - self._yield_told_at >= _WARNING_SECONDS:
-                self._yield_told_at = monotonic()
+            while not self._limit.start(monotonic()):
+                await self._limit_changes.wait(until=self._limit.trickle_at)
+            if self._limit.is_yielding and monotonic() - self._slowdown_logged_at >= _WARNING_SECONDS:
+                self._slowdown_logged_at = monotonic()
                 log.info("going slowly, since jobs are queueing at the balancer")
         try:
             try:
@@ -101,8 +103,8 @@ class BatchFleet:
                 # for ever, so the job must earn its quarantine a second time.
                 return await self._through_outages(self._second, job)
         finally:
-            self._pace.end(monotonic())
-            self._room.announce()
+            self._limit.end(monotonic())
+            self._limit_changes.announce()
 
     async def _through_outages(self, fleet: FleetScorer, job: Job) -> Result:
         while True:
@@ -110,7 +112,7 @@ class BatchFleet:
             try:
                 result = await fleet.score(replace(job, pin=self._pin))
             except NimbleError as error:
-                self._bear(error, sent_at)
+                self._raise_unless_outage(error, sent_at)
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 if self._warned_at >= self._failing_since:
@@ -120,8 +122,8 @@ class BatchFleet:
                 self._failing_since, self._warned_at = math.inf, -math.inf
                 return result
 
-    def _bear(self, error: NimbleError, sent_at: float) -> None:
-        """Raises, unless the error is an outage that may yet end."""
+    def _raise_unless_outage(self, error: NimbleError, sent_at: float) -> None:
+        """An outage that has outlasted the longest wait raises too."""
         timeout = self._max_wait
         if isinstance(error, FingerprintMismatchError) and self._watching:
             timeout = min(timeout, _OTHER_MODEL_SECONDS)

@@ -15,10 +15,10 @@ from nimble_worker.paddler.management import Management, ManagementError
 from nimble_worker.paddler.prompts import QUEUE_PROBE
 
 _PROBE = EncodedJob.of(QUEUE_PROBE)
-_PROMPT_SECONDS = 0.015
+_ALLOWED_WAIT_SECONDS = 0.015
 # The quickest probe shows what the balancer and a worker cost, unless even that one had to queue.
 _MOST_OVERHEAD_SECONDS = 0.02
-_CALM_SECONDS, _CROWDED_SECONDS = 0.2, 0.02
+_PROBE_INTERVAL, _QUEUED_PROBE_INTERVAL = 0.2, 0.02
 # A probe that went to a frozen worker must not hold the run until Paddler gives up on it.
 _LOST_SECONDS = 2.0
 _COUNT_SECONDS = 1.0
@@ -32,11 +32,11 @@ class QueueWatch:
         self,
         balancers: Sequence[str],
         management: Endpoint | None,
-        pace: ConcurrencyLimit,
+        limit: ConcurrencyLimit,
         on_change: Callable[[], None],
     ) -> None:
         self._links = [Link(address) for address in balancers]
-        self._management, self._pace, self._on_change = management, pace, on_change
+        self._management, self._limit, self._on_change = management, limit, on_change
         self._round_trips: dict[Link, float] = {}
         self._quickest: dict[Link, float] = {}
         # Those whose last probe no worker answered. Their queues hold back no other balancer's jobs.
@@ -65,9 +65,9 @@ class QueueWatch:
                 agents, queued = await management.agents(), await management.queue_length()
             slots = sum(agent.slots_total for agent in agents)
             busy = sum(min(agent.slots_processing, agent.slots_total) for agent in agents)
-            self._pace.counted(slots=slots, busy=busy, queued=queued, now=monotonic())
+            self._limit.counted(slots=slots, busy=busy, queued=queued, now=monotonic())
             self._on_change()
-            await asyncio.sleep(_CALM_SECONDS)
+            await asyncio.sleep(_PROBE_INTERVAL)
 
     async def _probe_all(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -81,12 +81,12 @@ class QueueWatch:
     async def _probe(self, link: Link) -> float:
         """The seconds until the next."""
         overhead = max(await self._round_trip(link), self._quickest.get(link, _MOST_OVERHEAD_SECONDS))
-        allowed, sent_at = _PROMPT_SECONDS + 2 * overhead, monotonic()
+        allowed, sent_at = _ALLOWED_WAIT_SECONDS + 2 * overhead, monotonic()
         sending = asyncio.create_task(link.send(_PROBE, lambda: None))
         try:
-            is_prompt, _ = await asyncio.wait([sending], timeout=allowed)
-            if not is_prompt and link not in self._unserved:
-                self._pace.saw_queue(monotonic())
+            is_in_time, _ = await asyncio.wait([sending], timeout=allowed)
+            if not is_in_time and link not in self._unserved:
+                self._limit.saw_queue(monotonic())
             outcome = await asyncio.wait_for(sending, _LOST_SECONDS)
         except TimeoutError:
             self._unserved.add(link)
@@ -95,17 +95,17 @@ class QueueWatch:
             sending.cancel()
         if isinstance(outcome, Failure) and outcome.cause is not Cause.REFUSED:
             if outcome.cause is Cause.QUEUE_FULL:
-                self._pace.saw_queue(monotonic())
+                self._limit.saw_queue(monotonic())
             else:
                 self._unserved.add(link)
-            return _CALM_SECONDS
+            return _PROBE_INTERVAL
         self._unserved.discard(link)
         self._quickest[link] = min(self._quickest.get(link, _MOST_OVERHEAD_SECONDS), monotonic() - sent_at)
-        if not is_prompt:
-            return _CROWDED_SECONDS
-        self._pace.saw_free_slot(monotonic())
+        if not is_in_time:
+            return _QUEUED_PROBE_INTERVAL
+        self._limit.saw_free_slot(monotonic())
         self._on_change()
-        return _CALM_SECONDS
+        return _PROBE_INTERVAL
 
     async def _round_trip(self, link: Link) -> float:
         """The network's part of a probe's time, which is that of opening a connection."""

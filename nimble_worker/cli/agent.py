@@ -10,7 +10,7 @@ from nimble_worker.cli.options import JOB_DEADLINE, EndpointFlags, flag, with_se
 if TYPE_CHECKING:
     from nimble_worker.agent.agent import Agent
     from nimble_worker.agent.loading import Report
-    from nimble_worker.agent.monitoring import Monitor
+    from nimble_worker.agent.monitoring.monitor import Monitor
     from nimble_worker.core.settings import Settings
     from nimble_worker.paddler.model_choice import ModelChoice
     from nimble_worker.worker.pipeline import Pipeline
@@ -49,7 +49,7 @@ def agent(
     from nimble_worker.agent.agent import Agent
     from nimble_worker.agent.configured_model import allowed_patterns, configured_choice
     from nimble_worker.agent.loading import LocalLoader
-    from nimble_worker.agent.monitoring import Monitor
+    from nimble_worker.agent.monitoring.monitor import Monitor
     from nimble_worker.agent.timing import Timing
     from nimble_worker.core.question_sets import load_questions
     from nimble_worker.paddler.endpoint import Endpoint

@@ -11,15 +11,15 @@ import math
 SILENCE_SECONDS = 3.0
 MOST_COPIES = 4
 
-_BRISKEST_PACE = 0.5
+_SHORTEST_INTERVAL = 0.5
 _SLOW_BYTES_PER_SECOND = 2**21
 _LONGEST_WAIT = 10.0
 _HALF_LIFE = 30.0
 
 
-def pace_within(item_timeout: float) -> float:
+def copy_interval(item_timeout: float) -> float:
     """The seconds between copies at which all are out before the first times out."""
-    return min(SILENCE_SECONDS, max(_BRISKEST_PACE, item_timeout / MOST_COPIES))
+    return min(SILENCE_SECONDS, max(_SHORTEST_INTERVAL, item_timeout / MOST_COPIES))
 
 
 class HedgeDelay:

@@ -45,7 +45,7 @@ class Link:
         try:
             socket = await self._take_socket()
             try:
-                outcome = await self._converse(socket, job, on_keep_alive)
+                outcome = await self._request(socket, job, on_keep_alive)
             except BaseException:
                 self._later(socket.close())
                 raise
@@ -78,7 +78,7 @@ class Link:
             logger=_socket_log,
         )
 
-    async def _converse(
+    async def _request(
         self, socket: ClientConnection, job: EncodedJob, on_keep_alive: Callable[[], None]
     ) -> Result | Failure:
         # All of a balancer's clients share one space of ids.

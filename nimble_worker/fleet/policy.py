@@ -12,16 +12,16 @@ from random import Random
 
 from nimble_worker.core.backoff import backoff
 from nimble_worker.fleet.failures import Cause, Failure
-from nimble_worker.fleet.hedging import MOST_COPIES, SILENCE_SECONDS, HedgeDelay, pace_within
+from nimble_worker.fleet.hedging import MOST_COPIES, SILENCE_SECONDS, HedgeDelay, copy_interval
 from nimble_worker.fleet.quarantine import Quarantine
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
-_FIRST_REST, _LONGEST_REST = 1.0, 30.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0
 _MOST_FAULTS = 3
 # Longer than the second between a working job's keep-alives.
 _SEARCH_SECONDS = 2.0
 _FEWEST_DECLINES = 16
-# Below the budget's share, so that feeling for more room cannot exhaust the budget.
+# Below the budget's share, so that growing the window cannot exhaust the budget.
 _WINDOW_GROWTH = 0.1
 _RETRIES_PER_ANSWER, _RETRIES_PER_SECOND = 0.2, 5.0
 
@@ -33,7 +33,7 @@ class _Balancer:
     window: float
     in_flight: int = 0
     failures: int = 0
-    rest_until: float = -math.inf
+    backoff_until: float = -math.inf
     hedge_delay: HedgeDelay = field(default_factory=HedgeDelay)
 
 
@@ -49,7 +49,7 @@ class Delivery:
     searching_since: float = math.inf
     open: list["Attempt"] = field(default_factory=list)
     # When it was last sent or heard of.
-    stirred_at: float = -math.inf
+    active_at: float = -math.inf
     # Between its copies, once it is known to have met a silent worker.
     copy_seconds: float = math.inf
 
@@ -109,7 +109,7 @@ class Policy:
         delivery.tries[balancer.address] += 1
         attempt = Attempt(delivery, balancer, now)
         delivery.open.append(attempt)
-        delivery.stirred_at = now
+        delivery.active_at = now
         if is_suspect:
             self._suspect = delivery
         return attempt
@@ -126,21 +126,20 @@ class Policy:
             return math.inf
         newest = delivery.open[-1]
         if newest.heard_at is not None:
-            return delivery.stirred_at + SILENCE_SECONDS
+            return delivery.active_at + SILENCE_SECONDS
         if delivery.copy_seconds < math.inf:
-            return delivery.stirred_at + delivery.copy_seconds
+            return delivery.active_at + delivery.copy_seconds
         # It may only be queued, and then each copy of a suspect could take a worker down.
         if self._quarantine.is_suspect(delivery.digest, now):
             return math.inf
-        return delivery.stirred_at + newest.balancer.hedge_delay.seconds(delivery.size, now) * len(
-            delivery.open
-        )
+        delay = newest.balancer.hedge_delay.seconds(delivery.size, now)
+        return delivery.active_at + delay * len(delivery.open)
 
     def heard(self, attempt: Attempt, fingerprint: str | None, now: float) -> None:
         """A worker is at work on the job. Give its fingerprint, if that is known."""
         if attempt.heard_at is None:
             attempt.balancer.hedge_delay.note_wait(now - attempt.sent_at, now)
-        attempt.heard_at = attempt.delivery.stirred_at = now
+        attempt.heard_at = attempt.delivery.active_at = now
         self._worker_replied(attempt.balancer)
         attempt.balancer.window = min(self._max_in_flight, attempt.balancer.window + _WINDOW_GROWTH)
         if fingerprint:
@@ -171,15 +170,15 @@ class Policy:
         # A worker that declines holds its slot for a moment, which steers the next attempt past it.
         if cause is Cause.DECLINED or self._can_fail_over(delivery, now):
             return 0.0
-        setbacks = delivery.failures.total() - delivery.failures[Cause.DECLINED]
-        return backoff(setbacks, _FIRST_DELAY, _LONGEST_DELAY) * self._random.uniform(0.5, 1.0)
+        failures = delivery.failures.total() - delivery.failures[Cause.DECLINED]
+        return backoff(failures, _FIRST_DELAY, _LONGEST_DELAY) * self._random.uniform(0.5, 1.0)
 
     def _choose(self, delivery: Delivery, now: float) -> _Balancer | None:
-        # After its rest, a balancer that failed is given one job, to see whether it is back.
+        # After its backoff, a balancer that failed is given one job, to see whether it is back.
         usable = [
             balancer
             for balancer in self._balancers
-            if not balancer.failures or (now >= balancer.rest_until and not balancer.in_flight)
+            if not balancer.failures or (now >= balancer.backoff_until and not balancer.in_flight)
         ]
         if all(balancer.failures for balancer in self._balancers):
             usable = self._balancers
@@ -198,7 +197,7 @@ class Policy:
             self._note_silence(attempt, now)
         silent_for = now - (attempt.sent_at if attempt.heard_at is None else attempt.heard_at)
         if cause is Cause.WORKER_SILENT:
-            delivery.copy_seconds = min(delivery.copy_seconds, pace_within(silent_for))
+            delivery.copy_seconds = min(delivery.copy_seconds, copy_interval(silent_for))
         elif cause is Cause.UNSERVED:
             balancer.hedge_delay.note_wait(silent_for, now)
         match cause:
@@ -211,12 +210,12 @@ class Policy:
             case Cause.QUEUE_FULL:
                 balancer.window = max(1, balancer.in_flight - 1)
                 balancer.hedge_delay.note_full_queue(now)
-            case Cause.BALANCER_LOST | Cause.UNSERVED | Cause.WORKER_SILENT if now >= balancer.rest_until:
+            case Cause.BALANCER_LOST | Cause.UNSERVED | Cause.WORKER_SILENT if now >= balancer.backoff_until:
                 balancer.failures += 1
-                balancer.rest_until = now + backoff(balancer.failures, _FIRST_REST, _LONGEST_REST)
+                balancer.backoff_until = now + backoff(balancer.failures, _FIRST_BACKOFF, _LONGEST_BACKOFF)
 
     def _worker_replied(self, balancer: _Balancer) -> None:
-        balancer.failures, balancer.rest_until = 0, -math.inf
+        balancer.failures, balancer.backoff_until = 0, -math.inf
         self._outage_since = math.inf
 
     def _note_silence(self, attempt: Attempt, now: float) -> None:

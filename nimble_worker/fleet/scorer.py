@@ -57,8 +57,8 @@ class FleetScorer:
             list(self.links), max_in_flight=max_in_flight, outage_seconds=outage_seconds, random=Random()
         )
         self._deadline_seconds = deadline_seconds
-        self._turns = asyncio.Semaphore(max_in_flight)
-        self._room = Changes()
+        self._in_flight = asyncio.Semaphore(max_in_flight)
+        self._attempt_changes = Changes()
         self._sendings: set[_Sending] = set()
         self._open_jobs = 0
         self._all_ended = Changes()
@@ -76,7 +76,7 @@ class FleetScorer:
         pending: _PendingJob | None = None
         try:
             # A job keeps its turn between attempts, so that it does not go to the back of the line.
-            async with asyncio.timeout(self._deadline_seconds), self._turns:
+            async with asyncio.timeout(self._deadline_seconds), self._in_flight:
                 # Images are megabytes to encode and hash.
                 encoded = await asyncio.to_thread(EncodedJob.of, job) if job.images else EncodedJob.of(job)
                 pending = _PendingJob(encoded, Delivery(encoded.digest, job.pin, len(encoded.request)))
@@ -122,7 +122,7 @@ class FleetScorer:
                     pending.sendings.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
                 )
             else:
-                await (self._room.wait() if due <= now else asyncio.sleep(due - now))
+                await (self._attempt_changes.wait() if due <= now else asyncio.sleep(due - now))
             ended = {attempt: task.result() for attempt, task in pending.sendings.items() if task.done()}
             for attempt, outcome in ended.items():
                 if isinstance(outcome, Result):
@@ -140,7 +140,7 @@ class FleetScorer:
                 return
             self._policy.heard(attempt, pending.encoded.pin, self.heard_at)
             self._withdraw(pending, _newer(pending, attempt))
-            self._room.announce()
+            self._attempt_changes.announce()
 
         sending = asyncio.create_task(
             self.links[attempt.balancer.address].send(pending.encoded, on_keep_alive)
@@ -177,7 +177,7 @@ class FleetScorer:
     def _end(self, pending: _PendingJob, attempt: Attempt) -> None:
         del pending.sendings[attempt]
         self._policy.end(attempt)
-        self._room.announce()
+        self._attempt_changes.announce()
 
 
 def _newer(pending: _PendingJob, attempt: Attempt) -> list[Attempt]:

@@ -1,1 +1,1 @@
-"""The HTTP API and its playground, in front of any backend."""
+"""The HTTP API and its playground, in front of any scorer."""

@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nimble_worker import Classifier
 from nimble_worker.agent.health import AgentHealth
-from nimble_worker.agent.monitoring import Monitor
 from nimble_worker.agent.monitoring.busy_time import BusyTime
+from nimble_worker.agent.monitoring.monitor import Monitor
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import job_from
 from nimble_worker.core.question_sets import questions_document

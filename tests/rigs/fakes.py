@@ -12,6 +12,7 @@ from nimble_worker.agent.loading import LocalLoader
 from nimble_worker.agent.timing import Timing
 from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.result import Fingerprint, NoulAnswer, Result, Usage
+from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.worker.canary import CANARY
 from nimble_worker.worker.observer import Observer
@@ -148,7 +149,7 @@ class FakeWorker:
         self.before_load = before_load or {}
         timing = replace(BRISK, **timing)
         self.agent = Agent(
-            management_addr,
+            Endpoint.at(management_addr) if isinstance(management_addr, str) else management_addr,
             load=LocalLoader(self._load, timing, self.observer),
             model=ModelChoice(model),
             slots=slots,

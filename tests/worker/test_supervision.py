@@ -73,3 +73,19 @@ def test_a_model_is_checked_by_its_own_canary():
     assert asyncio.run(started_with("its own")) == ["its own"] * 2
     with pytest.raises(ModelError, match="the canary failed: crash"):
         asyncio.run(started_with("crash"))
+
+
+def test_stopping_does_not_wait_for_a_first_canary_that_is_still_running():
+    release = threading.Event()
+    pipeline = FakePipeline("fake", release)
+    pipeline.canary = parse_job(job_text("hold"))
+
+    async def stop_while_starting():
+        starting = asyncio.create_task(LoadedModel(pipeline).start())
+        await asyncio.to_thread(eventually, lambda: pipeline.started)
+        starting.cancel()
+        await asyncio.wait([starting])
+
+    asyncio.run(stop_while_starting())
+    assert not pipeline.tickets[0].done()
+    release.set()

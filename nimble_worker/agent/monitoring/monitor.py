@@ -56,15 +56,15 @@ def _app(metrics: AgentMetrics, health: Callable[[], AgentHealth]) -> Starlette:
         return Response(metrics.exposition(health()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def alive(_: Request) -> Response:
-        return _verdict(health().fault)
+        return _probe_response(health().fault)
 
     async def ready(_: Request) -> Response:
-        return _verdict(health().obstacle)
+        return _probe_response(health().obstacle)
 
     return Starlette(routes=[Route("/metrics", exposition), Route("/health", alive), Route("/ready", ready)])
 
 
-def _verdict(obstacle: str | None) -> Response:
+def _probe_response(obstacle: str | None) -> Response:
     if obstacle is None:
         return JSONResponse({"status": "ok"})
     return JSONResponse({"status": "failing", "reason": obstacle}, 503)
