@@ -124,14 +124,13 @@ class ModelHost:
                 self.state.give_up(str(error))
             return
         self._scorers.append(scorer)
-        # A capacity counts two jobs for each lane. Here one spare is enough to keep all lanes fed.
-        lanes = scorer.capacity // 2
-        slots = self._slots or lanes + 1
+        # A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed.
+        slots = self._slots or scorer.capacity // 2 + 1
         (model,) = (await scorer.health()).models
         if self.state.load_succeeded(ServingModel(attempt.choice, slots, model)):
             self._serving = scorer
             self.observer.happened("load_succeeded")
-            log.info("model ready", model=str(attempt.choice), slots=slots, lanes=lanes)
+            log.info("model ready", model=str(attempt.choice), slots=slots)
 
     async def _swap(self, attempt: Attempt) -> Scorer:
         if self._prepare is not None and await attempt.run(self._prepare, self._timing.longest_load):

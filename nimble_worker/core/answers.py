@@ -9,7 +9,9 @@ from nimble_worker.core.job import Job, Question
 from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, ScoreAnswer
 
 
-def answer_job(job: Job, logits: Sequence[Sequence[float]], calibration: Calibration) -> dict[str, Answer]:
+def answer_job(
+    job: Job, logits: Sequence[Sequence[float]], calibration: Calibration, is_unfamiliar: bool | None = None
+) -> dict[str, Answer]:
     """`logits` has a row per question, and in it a logit per option."""
     for number, row in enumerate(logits, start=1):
         if not all(map(math.isfinite, row)):
@@ -19,7 +21,9 @@ def answer_job(job: Job, logits: Sequence[Sequence[float]], calibration: Calibra
             )
     rows = zip(job.questions, logits, calibration.probabilities(job.questions, logits), strict=True)
     return {
-        question.id: _reviewed(_answer(question, row, probabilities, job.logits), question.threshold)
+        question.id: _reviewed(
+            _answer(question, row, probabilities, job.logits), question.threshold, is_unfamiliar
+        )
         for question, row, probabilities in rows
     }
 
@@ -42,10 +46,11 @@ def likeliest(answer: Answer) -> str:
     return max(probabilities, key=probabilities.__getitem__)
 
 
-def _reviewed(answer: Answer, threshold: float | None) -> Answer:
-    if threshold is None:
+def _reviewed(answer: Answer, threshold: float | None, is_unfamiliar: bool | None) -> Answer:
+    if threshold is None and is_unfamiliar is None:
         return answer
-    return answer.model_copy(update={"review": confidence_of(answer) < threshold})
+    review = bool(is_unfamiliar) or confidence_of(answer) < (threshold or 0)
+    return answer.model_copy(update={"review": review, "unfamiliar": is_unfamiliar})
 
 
 def _answer(question: Question, logits: Sequence[float], probabilities: Sequence[float], raw: bool) -> Answer:

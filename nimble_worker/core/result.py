@@ -22,6 +22,13 @@ Review = Annotated[
         description="Whether the confidence is under the question's threshold, when it has one.",
     ),
 ]
+Unfamiliar = Annotated[
+    bool | None,
+    Field(
+        exclude_if=lambda unfamiliar: unfamiliar is None,
+        description="From a trained model: whether the input is unlike its training rows. It sets review.",
+    ),
+]
 
 
 class NoulAnswer(_Record):
@@ -31,6 +38,7 @@ class NoulAnswer(_Record):
     noul: float
     logits: Logits = None
     review: Review = None
+    unfamiliar: Unfamiliar = None
 
 
 class ChoiceAnswer(_Record):
@@ -40,6 +48,7 @@ class ChoiceAnswer(_Record):
     probabilities: dict[str, float]
     logits: Logits = None
     review: Review = None
+    unfamiliar: Unfamiliar = None
 
 
 class ScoreAnswer(_Record):
@@ -52,6 +61,7 @@ class ScoreAnswer(_Record):
     probabilities: dict[str, float]
     logits: Logits = None
     review: Review = None
+    unfamiliar: Unfamiliar = None
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
@@ -75,11 +85,12 @@ class Fingerprint(_Record):
     graph: str
     runtime: str
     device: str
+    head: str | None = Field(None, exclude_if=lambda head: head is None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def id(self) -> str:
-        parts = {name: getattr(self, name) for name in type(self).model_fields}
+        parts = {name: value for name, value in self if value is not None}
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

@@ -55,6 +55,7 @@ class Engine:
         check_tunings(tunings, device.kind, lanes)
         self._spec, self._device = spec, device
         self.lanes, self.threads = lanes, threads or usable_cores()
+        self.packed_tokens = spec.packed_tokens(device)
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         self._load = partial(spec.load, device, self.threads, tunings)
         self._open()

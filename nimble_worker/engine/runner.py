@@ -40,6 +40,10 @@ class RunnerSpec(ABC):
         """A bound on one lane's working memory on a CPU, if one is known."""
         return None
 
+    def packed_tokens(self, device: Device) -> int:
+        """How many tokens of different jobs fill a call of `run`. 0 where company would move a job's bits."""
+        return 0
+
     def product_rows(self, plan: Plan) -> list[dict[str, int]]:
         """For the benchmark's floor: in each run, the rows of each of `GraphBuilder.rows`' groups."""
         return [{"all": Plan((tree,)).token_count} for tree in plan.trees]

@@ -86,6 +86,8 @@ class _Draft:
 class ChatLayout:
     """Without `pictures` the model reads text only."""
 
+    questions, canary = (), None
+
     def __init__(
         self, tokenizer: Tokenizer, frame: Frame, max_prompt_tokens: int, pictures: Pictures | None = None
     ) -> None:

@@ -21,6 +21,7 @@ class LabelsLayout:
     max_prompt_tokens = MAX_PROMPT_TOKENS
     cached_prefixes: tuple[Tokens, ...] = ()
     code_ids: Tokens = ()
+    questions, canary = (), None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -56,6 +56,8 @@ def nimble_contract() -> Contract:
 
 
 class NimbleLayout:
+    questions, canary = (), None
+
     def __init__(
         self, tokenizer: Tokenizer, contract: Contract | None = None, max_prompt_tokens: int | None = None
     ) -> None:

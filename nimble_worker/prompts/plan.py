@@ -1,11 +1,11 @@
 """What a layout hands to the engine, and what it needs from a tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from nimble_worker.core.errors import InvalidJobError, Location, PromptTooLongError
-from nimble_worker.core.job import Job
+from nimble_worker.core.job import Job, Question
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,6 +18,7 @@ Rows = Sequence[Sequence[float]]
 
 A decoder's row holds the logits of the option codes at the branch's last token.
 An encoder-decoder's row holds the log-probability of each of the branch's tokens.
+An encoder's tree has one row: its pooled vector, or the logits of the checkpoint's own classes.
 """
 
 
@@ -93,6 +94,14 @@ class Layout(Protocol):
     def code_ids(self) -> Tokens:
         """The tokens whose logits a decoder's graph must give."""
 
+    @property
+    def questions(self) -> tuple[Question, ...]:
+        """The model's own, if it answers no others."""
+
+    @property
+    def canary(self) -> Job | None:
+        """The job that checks a model which cannot answer the usual one."""
+
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan: ...
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
@@ -100,6 +109,32 @@ class Layout(Protocol):
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
         """Each question's prompt, as text and as tokens."""
+
+
+@runtime_checkable
+class Embedder(Layout, Protocol):
+    def embedding(self, plan: Plan, rows_by_tree: Sequence[Rows]) -> "NDArray[np.float32]":
+        """The whole job as one unit vector."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """A logit for each option, by question id."""
+
+    logits: Mapping[str, Sequence[float]]
+    is_unfamiliar: bool
+
+
+class Head(Protocol):
+    """What `train` fitted on an embedder's vectors."""
+
+    @property
+    def questions(self) -> tuple[Question, ...]: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def scores(self, embedding: "NDArray[np.float32]") -> Scores: ...
 
 
 def refuse_images(job: Job) -> None:

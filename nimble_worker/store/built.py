@@ -9,12 +9,13 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 from nimble_worker.checkpoints.files import OnProgress, read_json_object, read_validated, sha256_of
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
+from nimble_worker.core.job import Question
 from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE, Description
 from nimble_worker.families.registry import family_named, first_release_type
 from nimble_worker.graph.builder import Device, Precision
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
-from nimble_worker.prompts.plan import Layout
+from nimble_worker.prompts.plan import Head, Layout
 from nimble_worker.prompts.tokenizer import FileTokenizer
 
 MANIFEST_FILE = "nimble-worker.json"
@@ -72,6 +73,11 @@ class LoadableModel:
     graph_digest: str
     weights_digest: str
     tokenizer_digest: str
+    head: Head | None = None
+
+    @property
+    def questions(self) -> tuple[Question, ...]:
+        return (self.head or self.layout).questions
 
 
 def read_manifest(folder: Path) -> Manifest:

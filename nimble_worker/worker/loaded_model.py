@@ -60,8 +60,8 @@ class LoadedModel:
         known_answer: str = "",
         may_check: Callable[[], bool] = lambda: True,
     ) -> None:
-        # For each lane, one job runs while the next is tokenized.
-        self.capacity = 2 * pipeline.lanes
+        # For each lane, one run's jobs are on the device while the next one's are tokenized.
+        self.capacity = 2 * pipeline.lanes * pipeline.jobs_per_run
         self.known_answer = known_answer
         self._pipeline, self._may_check = pipeline, may_check
         self._timing, self._observer = timing or WatchdogTiming(), observer or Observer()

@@ -2,17 +2,25 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nimble_worker.checkpoints.files import OnProgress
 from nimble_worker.core.answers import answer_job
-from nimble_worker.core.errors import UnavailableError
-from nimble_worker.core.job import Job
+from nimble_worker.core.errors import SettingsError, UnavailableError
+from nimble_worker.core.job import Job, Question
+from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.session import Interrupt
+from nimble_worker.prompts.plan import Embedder, Plan, Rows
 from nimble_worker.store.cards import find_card
 from nimble_worker.worker.canary import CANARY
 from nimble_worker.worker.startup import start_engine
@@ -20,6 +28,21 @@ from nimble_worker.worker.ticket import Ticket
 
 # The name that TypeSafe's clients send unless told otherwise: it asks for no model in particular.
 _ANY_MODEL = "jev-latest"
+# A short text, by which the tokens that fill a run are counted in jobs.
+_TYPICAL_TOKENS = 16
+
+
+@dataclass(slots=True)
+class _Work:
+    job: Job
+    ticket: Ticket
+    interrupt: Interrupt
+    wants_embedding: bool
+    plan: Plan = Plan(())  # noqa: RUF009 (it is frozen)
+
+    def fail(self, error: Exception) -> None:
+        if self.ticket.running() or self.ticket.set_running_or_notify_cancel():
+            self.ticket.set_exception(error)
 
 
 class Pipeline:
@@ -28,7 +51,9 @@ class Pipeline:
     def __init__(self, settings: ModelSettings, on_progress: OnProgress) -> None:
         self._model, self._fingerprint, self._engine = start_engine(settings, on_progress)
         # The job by which this model is checked.
-        self.canary = CANARY
+        self.canary = self._model.layout.canary or CANARY
+        self.jobs_per_run = max(1, self._engine.packed_tokens // _TYPICAL_TOKENS)
+        self._waiting: deque[_Work] = deque()
         # For each lane, one job runs while the next is tokenized and the last is written up.
         self._threads = ThreadPoolExecutor(2 * settings.lanes + 1, "nimble-job")
         self._closing = threading.Lock()
@@ -44,14 +69,22 @@ class Pipeline:
 
     @property
     def lanes(self) -> int:
-        """How many jobs run on the device at once."""
+        """How many runs are on the device at once."""
         return self._engine.lanes
 
+    @property
+    def questions(self) -> tuple[Question, ...]:
+        """The model's own, if it answers no others."""
+        return self._model.questions
+
     def enqueue(self, job: Job) -> Ticket:
-        interrupt = Interrupt()
-        ticket = Ticket(interrupt.set)
-        self._start(partial(self._answer, job, ticket, interrupt))
-        return ticket
+        return self._queue(job, wants_embedding=False)
+
+    def embed(self, job: Job) -> Future[NDArray[np.float32]]:
+        """The vector that a trained head reads."""
+        if not isinstance(self._model.layout, Embedder):
+            raise SettingsError(f"model: {self.name} is not an encoder, so no head can be trained on it")
+        return cast(Future[Any], self._queue(job, wants_embedding=True))
 
     def warm_up(self) -> None:
         """See that the largest job fits, so that a device too small for it fails now and not under load."""
@@ -65,40 +98,107 @@ class Pipeline:
             self._threads.shutdown()
             self._engine.close()
 
-    def _start(self, work: Callable[[], None]) -> Future[None]:
+    def _queue(self, job: Job, wants_embedding: bool) -> Ticket:
+        interrupt = Interrupt()
+        ticket = Ticket(interrupt.set)
+        self._start(self._take_waiting, _Work(job, ticket, interrupt, wants_embedding))
+        return ticket
+
+    def _start(self, call: Callable[[], None], *work: _Work) -> Future[None]:
         with self._closing:
             if self._is_closed:
                 raise UnavailableError("this classifier has been closed")
-            return self._threads.submit(work)
+            self._waiting.extend(work)
+            return self._threads.submit(call)
 
-    def _answer(self, job: Job, ticket: Ticket, interrupt: Interrupt) -> None:
-        layout = self._model.layout
+    def _take_waiting(self) -> None:
+        """One job, or as many as fill a run. None waits for company: they gather while the lanes are busy."""
+        pack: list[_Work] = []
+        room = self._engine.packed_tokens
+        while not pack or room > 0:
+            try:
+                work = self._waiting.popleft()
+            except IndexError:
+                break
+            if not self._plan(work):
+                continue
+            if pack and work.ticket.tokens > self._engine.packed_tokens:
+                # Alone, a long job can be interrupted, and holds no short one's answer back.
+                self._run(pack)
+                pack = []
+            pack.append(work)
+            room -= work.ticket.tokens
+        if pack:
+            self._run(pack)
+
+    def _plan(self, work: _Work) -> bool:
+        ticket, started = work.ticket, time.monotonic()
         try:
-            interrupt.check()
-            started = time.monotonic()
-            plan = layout.plan(job, job.max_prompt_tokens)
-            ticket.tokenize_seconds = time.monotonic() - started
-            ticket.tokens, ticket.tokens_saved = plan.tokens_computed, plan.tokens_saved
-            with self._engine.lane() as lane:
-                if not ticket.set_running_or_notify_cancel():
-                    return
-                ticket.run_started_at = time.monotonic()
-                try:
-                    rows = lane.run(plan, interrupt)
-                finally:
-                    ticket.run_ended_at = time.monotonic()
-            result = Result(
-                model=self.name,
-                answers=answer_job(job, layout.option_logits(job, rows), self._model.calibration),
-                usage=Usage(input_tokens=plan.token_count),
-                fingerprint=self._fingerprint,
-                warnings=(*plan.warnings, *self._other_model(job)),
-            )
+            work.interrupt.check()
+            if not work.wants_embedding:
+                work.job = with_own_questions(work.job, self.questions)
+            work.plan = self._model.layout.plan(work.job, work.job.max_prompt_tokens)
         except Exception as error:
-            if ticket.running() or ticket.set_running_or_notify_cancel():
-                ticket.set_exception(error)
+            work.fail(error)
+            return False
+        ticket.tokenize_seconds = time.monotonic() - started
+        ticket.tokens, ticket.tokens_saved = work.plan.tokens_computed, work.plan.tokens_saved
+        return True
+
+    def _run(self, pack: Sequence[_Work]) -> None:
+        try:
+            with self._engine.lane() as lane:
+                pack = [w for w in pack if w.ticket.running() or w.ticket.set_running_or_notify_cancel()]
+                if not pack:
+                    return
+                started = time.monotonic()
+                for work in pack:
+                    work.ticket.start_run(started, 1 / len(pack))
+                try:
+                    whole = Plan(tuple(tree for work in pack for tree in work.plan.trees))
+                    rows = iter(lane.run(whole, pack[0].interrupt))
+                finally:
+                    ended = time.monotonic()
+                    for work in pack:
+                        work.ticket.run_ended_at = ended
+        except Exception as error:
+            if len(pack) == 1:
+                pack[0].fail(error)
+                return
         else:
-            ticket.set_result(result)
+            for work in pack:
+                self._finish(work, [*islice(rows, len(work.plan.trees))])
+            return
+        # So that only the job at fault fails.
+        for work in pack:
+            self._run([work])
+
+    def _finish(self, work: _Work, rows: Sequence[Rows]) -> None:
+        try:
+            outcome: Any = self._embedding(work, rows) if work.wants_embedding else self._result(work, rows)
+        except Exception as error:
+            work.fail(error)
+        else:
+            work.ticket.set_result(outcome)
+
+    def _embedding(self, work: _Work, rows: Sequence[Rows]) -> NDArray[np.float32]:
+        return cast(Embedder, self._model.layout).embedding(work.plan, rows)
+
+    def _result(self, work: _Work, rows: Sequence[Rows]) -> Result:
+        job, model = work.job, self._model
+        if model.head:
+            scores = model.head.scores(self._embedding(work, rows))
+            logits = [scores.logits[question.id] for question in job.questions]
+            answers = answer_job(job, logits, model.calibration, scores.is_unfamiliar)
+        else:
+            answers = answer_job(job, model.layout.option_logits(job, rows), model.calibration)
+        return Result(
+            model=self.name,
+            answers=answers,
+            usage=Usage(input_tokens=work.plan.token_count),
+            fingerprint=self._fingerprint,
+            warnings=(*work.plan.warnings, *self._other_model(job)),
+        )
 
     def _other_model(self, job: Job) -> list[str]:
         card = find_card(job.model or "")

@@ -59,6 +59,7 @@ def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, 
         ),
         runtime=", ".join(filter(None, (RUNTIME_VERSION, device.libraries))),
         device=f"{device.kind}: {device.model}" + (f", {threads} threads" if threads_matter else ""),
+        head=model.head.digest[:_DIGEST_CHARACTERS] if model.head else None,
     )
 
 

@@ -19,12 +19,17 @@ class Ticket(Future[Result]):
         self.submitted_at = time.monotonic()
         self.tokenize_seconds = 0.0
         self.tokens = self.tokens_saved = 0
+        # Its part of a run that holds several jobs.
+        self.run_share = 1.0
         self.run_started_at: float | None = None
         self.run_ended_at: float | None = None
 
     def cancel(self) -> bool:
         self._interrupt()
         return super().cancel()
+
+    def start_run(self, now: float, share: float) -> None:
+        self.run_started_at, self.run_ended_at, self.run_share = now, None, share
 
     @property
     def is_on_device(self) -> bool:

@@ -46,6 +46,8 @@ def eventually(probe, seconds=PATIENCE):
 class FakePipeline:
     """Counts a character as a token. A state that starts with "hold" runs until `release`."""
 
+    jobs_per_run, questions = 1, ()
+
     lanes, canary = 2, CANARY
 
     def __init__(self, name, release):

@@ -48,6 +48,8 @@ def eventually(probe):
 class FakePipeline:
     """An option's logit is its position. A state that starts with "hold" waits for `release`."""
 
+    jobs_per_run, questions = 1, ()
+
     name, lanes, canary = "fake", 1, CANARY
     fingerprint = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "fake"))
 

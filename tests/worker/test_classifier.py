@@ -114,7 +114,7 @@ def test_bad_arguments_are_refused_by_name(classifier, tiny_qwen):
         classifier.classify(" ", "sentiment")
     with pytest.raises(SettingsError, match="threads"):
         Classifier(tiny_qwen, threads=0)
-    with pytest.raises(SettingsError, match="takes the layout nimble, not labels"):
+    with pytest.raises(SettingsError, match="takes the layout nimble or chat, not labels"):
         Classifier(tiny_qwen, layout="labels")
 
 

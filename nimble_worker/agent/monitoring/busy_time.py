@@ -22,11 +22,15 @@ class BusyTime:
 
     def close(self, ticket: Ticket, now: float) -> None:
         with self._lock:
-            self._ended += ticket.run_seconds(now) / self._open.pop(ticket)
+            self._ended += _share(ticket, self._open.pop(ticket), now)
 
     def seconds(self, now: float) -> float:
         with self._lock:
-            total = self._ended + sum(ticket.run_seconds(now) / lanes for ticket, lanes in self._open.items())
+            total = self._ended + sum(_share(ticket, lanes, now) for ticket, lanes in self._open.items())
             # A run may end between two readings of the clock, and Prometheus takes any dip for a restart.
             self._reported = max(self._reported, total)
             return self._reported
+
+
+def _share(ticket: Ticket, lanes: int, now: float) -> float:
+    return ticket.run_seconds(now) * ticket.run_share / lanes

@@ -1,0 +1,1 @@
+"""A trained task: its head, and the folder that holds it."""

@@ -1,0 +1,1 @@
+"""Fits a head to labelled rows."""
