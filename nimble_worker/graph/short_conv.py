@@ -1,4 +1,4 @@
-"""LFM2's gated short convolution. Every branch resumes from the prefix's last few tokens."""
+"""A gated short convolution. Every branch resumes from the prefix's last few tokens."""
 
 from dataclasses import dataclass
 
