@@ -35,7 +35,7 @@ def fit_head(
 
     `labels` is rows x questions: an option's index, or -1 for none. Each question has some label.
     Rows with the same number in `groups` stay in one fold.
-    `name_embeddings`, by question id and option index, are of what an option is called or how it is described.
+    `name_embeddings`, by question id and option index, are of its name or description.
     For a noul, give the name of its "true" alone. `on_progress` gets the share that is done.
     """
     folds, probabilities, weights, held = folds_of(groups), {}, [], []
