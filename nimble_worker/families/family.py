@@ -70,6 +70,7 @@ class Family(BaseModel, ABC):
     contracts: ClassVar[Mapping[str, type[BaseModel] | None]]
     # What a built folder must hold besides a graph, its weights and a tokenizer.
     extra_files: ClassVar[tuple[str, ...]] = ()
+    has_tokenizer: ClassVar[bool] = True
 
     model_type: str
     architectures: list[str] | None = None

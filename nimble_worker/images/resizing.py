@@ -25,7 +25,7 @@ class _Taps(NamedTuple):
 
 
 def resized(picture: PIL.Image.Image, size: Size, resample: int, crop: Size | None = None) -> PIL.Image.Image:
-    """Bicubic or else bilinear. Only the central `crop` is computed: a thin image's `size` can be gigabytes."""
+    """Bicubic or else bilinear. Only the central `crop` is computed: a thin image's `size` is huge."""
     across, down = (_taps(*sides, resample) for sides in zip(picture.size, size, crop or size, strict=True))
     top, bottom = int(down.columns.min()), int(down.columns.max()) + 1
     turned = _across_and_transposed(picture, range(top, bottom), across)

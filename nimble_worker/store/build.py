@@ -13,16 +13,23 @@ from nimble_worker.core.scorer import Progress
 from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE
 from nimble_worker.graph.builder import GraphBuilder, Target
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
-from nimble_worker.prompts.tokenizer import FileTokenizer
-from nimble_worker.store.built import CONTRACT_FILE, MANIFEST_FILE, TOKENIZER_FILE, Manifest, StoredFile
+from nimble_worker.store.built import (
+    CONTRACT_FILE,
+    MANIFEST_FILE,
+    TOKENIZER_FILE,
+    Manifest,
+    StoredFile,
+    open_tokenizer,
+)
 from nimble_worker.store.recipe import ADAPTER_CONFIG, Recipe
 
 
 def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
     # The small files come first, so that a fault in them costs no long download.
     family, files, description = recipe.family, recipe.files, recipe.description
-    shutil.copyfile(recipe.tokenizer_file(), folder / TOKENIZER_FILE)
-    layout = family.layout(description, FileTokenizer(folder / TOKENIZER_FILE))
+    if source := recipe.tokenizer_file():
+        shutil.copyfile(source, folder / TOKENIZER_FILE)
+    layout = family.layout(description, open_tokenizer(source))
     temperature = recipe.temperature()
     adapters = [
         (
@@ -58,7 +65,7 @@ def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnPro
         max_prompt_tokens=description.max_prompt_tokens,
         graph=stored[GRAPH_FILE],
         weights=stored[WEIGHTS_FILE],
-        tokenizer=_stored(folder / TOKENIZER_FILE),
+        tokenizer=_stored(folder / TOKENIZER_FILE) if source else None,
         contract=stored.get(CONTRACT_FILE),
         vision_graph=stored.get(VISION_GRAPH_FILE),
         vision_weights=stored.get(VISION_WEIGHTS_FILE),

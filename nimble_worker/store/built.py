@@ -1,4 +1,4 @@
-"""A built model: a folder with a graph, its weights, a tokenizer, and a manifest written last."""
+"""A built model: a folder with a graph, its weights, any tokenizer, and a manifest written last."""
 
 import hashlib
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_
 from nimble_worker.families.registry import family_named, first_release_type
 from nimble_worker.graph.builder import Device, Precision
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
-from nimble_worker.prompts.plan import Head, Layout
+from nimble_worker.prompts.plan import Head, Layout, Tokenizer, Tokens
 from nimble_worker.prompts.tokenizer import FileTokenizer
 
 MANIFEST_FILE = "nimble-worker.json"
@@ -42,7 +42,7 @@ class Manifest(BaseModel):
     max_prompt_tokens: PositiveInt
     graph: StoredFile
     weights: StoredFile
-    tokenizer: StoredFile
+    tokenizer: StoredFile | None = None
     # A layout's own, and those of a model that takes images.
     contract: StoredFile | None = None
     vision_graph: StoredFile | None = None
@@ -80,6 +80,20 @@ class LoadableModel:
         return (self.head or self.layout).questions
 
 
+class _NoTokenizer:
+    unknown_id = None
+
+    def encode(self, text: str) -> Tokens:
+        raise ModelError("this model has no tokenizer")
+
+    encode_template = encode
+
+
+def open_tokenizer(path: Path | None) -> Tokenizer:
+    """An image encoder has none."""
+    return FileTokenizer(path) if path else _NoTokenizer()
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     document = read_json_object(path)
@@ -106,12 +120,15 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
     family = family_named(model_type, str(at))
     if manifest.layout not in family.contracts:
         raise ModelError(f"{at}: the layout {manifest.layout!a} is not one of {', '.join(family.contracts)}")
-    if missing := [name for name in family.extra_files if name not in manifest.files]:
+    needed = (*family.extra_files, *[TOKENIZER_FILE] * family.has_tokenizer)
+    if missing := [name for name in needed if name not in manifest.files]:
         raise CorruptModelError(f"{at} has no hash for {missing[0]}; copy or pull it again")
     shape = family.contracts[manifest.layout]
     contract = read_validated(shape, folder / CONTRACT_FILE) if shape and manifest.contract else None
     description = Description(manifest.layout, manifest.max_prompt_tokens, contract)
-    layout = family.layout(description, FileTokenizer(folder / TOKENIZER_FILE))
+    layout = family.layout(
+        description, open_tokenizer(folder / TOKENIZER_FILE if manifest.tokenizer else None)
+    )
     return LoadableModel(
         name=manifest.name,
         spec=family.runner_spec(folder, description, layout.cached_prefixes),
@@ -121,7 +138,7 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
         # The contract says where the prefill is cut, which decides the order of sums.
         graph_digest=_digest(manifest.graph, manifest.vision_graph, manifest.contract),
         weights_digest=_digest(manifest.weights, manifest.vision_weights),
-        tokenizer_digest=manifest.tokenizer.sha256,
+        tokenizer_digest=manifest.tokenizer.sha256 if manifest.tokenizer else "none",
     )
 
 

@@ -62,8 +62,10 @@ class Recipe:
         contract = self.description.contract
         return f"{contract.model_dump_json(indent=2)}\n".encode() if contract else None
 
-    def tokenizer_file(self) -> Path:
+    def tokenizer_file(self) -> Path | None:
         """An adapter that ships a tokenizer was trained with it."""
+        if not self.family.has_tokenizer:
+            return None
         if own := self._from_adapters("tokenizer.json"):
             return own
         card = find_card(self.description.tokenizer_of or "")

@@ -11,8 +11,14 @@ from nimble_worker.core.settings import GRAPH_TUNINGS, ModelSettings, Precision
 from nimble_worker.core.text_files import user_path
 from nimble_worker.graph.builder import Device, Target
 from nimble_worker.prompts.plan import Layout
-from nimble_worker.prompts.tokenizer import FileTokenizer
-from nimble_worker.store.built import MANIFEST_FILE, LoadableModel, check_files, open_built, read_manifest
+from nimble_worker.store.built import (
+    MANIFEST_FILE,
+    LoadableModel,
+    check_files,
+    open_built,
+    open_tokenizer,
+    read_manifest,
+)
 from nimble_worker.store.bundle import DECISION_FILE, open_bundle
 from nimble_worker.store.cache import built_folder, cached_build
 from nimble_worker.store.calibration_file import fitted_precision
@@ -70,7 +76,9 @@ def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> 
             raise SettingsError(f"--tokenizer: {folder} is a finished model, with a tokenizer of its own")
         return _open_finished(folder, settings, ignore_progress).layout
     recipe = recipe_for(settings)
-    return recipe.family.layout(recipe.description, FileTokenizer(tokenizer_file or recipe.tokenizer_file()))
+    if tokenizer_file and not recipe.family.has_tokenizer:
+        raise SettingsError(f"--tokenizer: {recipe.name} reads no text")
+    return recipe.family.layout(recipe.description, open_tokenizer(tokenizer_file or recipe.tokenizer_file()))
 
 
 def origin_of(settings: ModelSettings) -> str | None:
