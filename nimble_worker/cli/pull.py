@@ -19,11 +19,13 @@ def pull(
     from nimble_worker.core.text_files import user_path
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
-    from nimble_worker.store.cache import cached_build, export_build
+    from nimble_worker.store.cache import cached_build, export_build, export_trained
     from nimble_worker.store.recipe import recipe_for
-    from nimble_worker.store.resolve import device_wanted, finished_folder, target_for
+    from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
+    from nimble_worker.store.trained import trained_folder
 
-    if finished_folder(settings):
+    trained = trained_folder(settings)
+    if not trained and finished_folder(settings):
         raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
     wanted = device_wanted(settings)
     device = choose_device("auto").kind if wanted == "auto" else wanted
@@ -35,10 +37,15 @@ def pull(
     ):
         log.warning("the calibration is not there to say which precision to build; give --precision")
     with loading_progress() as on_progress:
-        recipe = recipe_for(settings, on_progress, refresh=True)
-        target = target_for(recipe, settings, device)
-        if output:
-            export_build(recipe, target, user_path(output), on_progress)
+        if trained:
+            built = open_model(settings, device, on_progress).spec.path.parent
+            if output:
+                export_trained(trained, built, user_path(output))
         else:
-            output, _ = cached_build(recipe, target, settings.cache_dir, on_progress)
-    print(output)
+            recipe = recipe_for(settings, on_progress, refresh=True)
+            target = target_for(recipe, settings, device)
+            if output:
+                export_build(recipe, target, user_path(output), on_progress)
+            else:
+                built, _ = cached_build(recipe, target, settings.cache_dir, on_progress)
+    print(output or built)

@@ -1,5 +1,6 @@
 """Follows a recipe: reads the checkpoint, merges its adapters, and writes a built model's files."""
 
+import hashlib
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from nimble_worker.core.scorer import Progress
 from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE
 from nimble_worker.graph.builder import GraphBuilder, Target
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
+from nimble_worker.prompts.plan import Embedder
 from nimble_worker.store.built import (
     CONTRACT_FILE,
     MANIFEST_FILE,
@@ -69,6 +71,7 @@ def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnPro
         contract=stored.get(CONTRACT_FILE),
         vision_graph=stored.get(VISION_GRAPH_FILE),
         vision_weights=stored.get(VISION_WEIGHTS_FILE),
+        checkpoint_sha256=_checkpoint_digest(recipe, folder) if isinstance(layout, Embedder) else None,
     )
     text = manifest.model_dump_json(indent=2, exclude_none=True)
     (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
@@ -94,6 +97,16 @@ def write_graphs(
             stored[weights.name] = StoredFile(size=weights.size, sha256=weights.write(file, report))
         before += weights.size
     return stored
+
+
+def _checkpoint_digest(recipe: Recipe, built: Path) -> str:
+    """A repository's small files are named by its commit, and a card does not download them."""
+    weights, adapters = recipe.files.weights, recipe.files.adapters
+    paths = [*weight_files(weights), *(require(each, "adapter_model.safetensors") for each in adapters)]
+    paths += [built / TOKENIZER_FILE, built / CONTRACT_FILE]
+    if isinstance(weights, FolderSource):
+        paths += [weights.folder / "config.json", *sorted(weights.folder.glob("[0-9]_*/config.json"))]
+    return hashlib.sha256("".join(sha256_of(path) for path in paths if path.exists()).encode()).hexdigest()
 
 
 def _stored(path: Path) -> StoredFile:

@@ -47,6 +47,8 @@ class Manifest(BaseModel):
     contract: StoredFile | None = None
     vision_graph: StoredFile | None = None
     vision_weights: StoredFile | None = None
+    # Of an encoder's own files, so alike in all its builds. A trained head is tied to it.
+    checkpoint_sha256: str | None = None
 
     @property
     def files(self) -> dict[str, StoredFile]:
@@ -73,6 +75,7 @@ class LoadableModel:
     graph_digest: str
     weights_digest: str
     tokenizer_digest: str
+    checkpoint_digest: str | None = None
     head: Head | None = None
 
     @property
@@ -139,6 +142,7 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
         graph_digest=_digest(manifest.graph, manifest.vision_graph, manifest.contract),
         weights_digest=_digest(manifest.weights, manifest.vision_weights),
         tokenizer_digest=manifest.tokenizer.sha256 if manifest.tokenizer else "none",
+        checkpoint_digest=manifest.checkpoint_sha256,
     )
 
 

@@ -17,6 +17,10 @@ from nimble_worker.graph.builder import Target
 from nimble_worker.store.build import build_model
 from nimble_worker.store.built import CONTRACT_FILE, MANIFEST_FILE, Manifest, check_files, read_manifest
 from nimble_worker.store.recipe import Recipe
+from nimble_worker.store.trained import TrainedFolder
+from nimble_worker.tasks.folder import TASK_FILE, read_head, write_task
+
+_ENCODER_FOLDER = "model"
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -46,13 +50,29 @@ def cached_build(
 
 
 def export_build(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
-    """Build into a new or empty folder of the user's, which may be a mount point."""
+    with _exporting(folder, MANIFEST_FILE) as draft:
+        build_model(recipe, target, draft, on_progress)
+
+
+def export_trained(trained: TrainedFolder, encoder: Path, folder: Path) -> None:
+    """A copy that holds its built encoder, and so needs no cache and no network."""
+    with _exporting(folder, TASK_FILE) as draft:
+        (draft / _ENCODER_FOLDER).mkdir()
+        for name in (*read_manifest(encoder).files, MANIFEST_FILE):
+            shutil.copyfile(encoder / name, draft / _ENCODER_FOLDER / name)
+        model = trained.task.model.model_copy(update={"folder": _ENCODER_FOLDER})
+        write_task(draft, model, read_head(trained.path, trained.task))
+
+
+@contextmanager
+def _exporting(folder: Path, last_file: str) -> Iterator[Path]:
+    """A draft whose files move into a new or empty folder of the user's, which may be a mount point."""
     draft = folder / ".partial"
     if folder.exists() and (not folder.is_dir() or any(path != draft for path in folder.iterdir())):
         raise SettingsError(f"--output: {folder} exists and is not an empty folder")
     with _writing(folder), _draft(draft):
-        build_model(recipe, target, draft, on_progress)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
+        yield draft
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == last_file):
             path.rename(folder / path.name)
 
 

@@ -36,10 +36,11 @@ class _Model(_Strict):
     precision: str
     device: str
     origin: str | None = None
+    head: str | None = Field(None, exclude_if=lambda head: head is None)
 
     @classmethod
     def of(cls, name: str, fingerprint: Fingerprint, origin: str | None) -> "_Model":
-        parts = fingerprint.model_dump(include={"weights", "tokenizer", "precision"})
+        parts = fingerprint.model_dump(include={"weights", "tokenizer", "precision", "head"})
         # A fit outlives an upgrade of the image libraries, as it does one of the runtime.
         parts["layout"] = fingerprint.layout.partition("+")[0]
         return cls(name=name, device=fingerprint.device.partition(":")[0], origin=origin, **parts)
@@ -139,7 +140,8 @@ def _validated(path: Path, document: dict[str, Any]) -> CalibrationFile:
 
 
 def _check_model(path: Path, fitted: _Model, loaded: _Model) -> None:
-    differing = [part for part in ("tokenizer", "layout") if getattr(fitted, part) != getattr(loaded, part)]
+    parts = ("tokenizer", "layout", "head")
+    differing = [part for part in parts if getattr(fitted, part) != getattr(loaded, part)]
     rebuilt = fitted.origin is not None and fitted.origin == loaded.origin
     if fitted.weights != loaded.weights and not rebuilt:
         differing.insert(0, "weights")

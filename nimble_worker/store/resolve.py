@@ -1,4 +1,7 @@
-"""What `--model` means: a built folder, an Ollaya bundle, or a recipe to find in the store."""
+"""What `--model` means: a built folder, an Ollaya bundle, or a recipe to find in the store.
+
+A trained folder means its encoder, which is one of those, and `open_model` adds the head.
+"""
 
 import hashlib
 import json
@@ -24,10 +27,12 @@ from nimble_worker.store.cache import built_folder, cached_build
 from nimble_worker.store.calibration_file import fitted_precision
 from nimble_worker.store.cards import find_card
 from nimble_worker.store.recipe import Recipe, recipe_for
+from nimble_worker.store.trained import trained_folder, without_head
 
 
 def finished_folder(settings: ModelSettings) -> Path | None:
     """The model's folder, if it holds a graph already."""
+    settings = without_head(settings)
     if settings.model is None or find_card(settings.model):
         return None
     folder = user_path(settings.model)
@@ -54,6 +59,11 @@ def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Targe
 
 
 def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
+    if trained := trained_folder(settings):
+        encoder = trained.encoder_settings(settings)
+        if not finished_folder(encoder):
+            encoder = encoder.model_copy(update={"precision": _chosen_precision(settings, device) or "auto"})
+        return trained.on_top_of(open_model(encoder, device, on_progress))
     if folder := finished_folder(settings):
         return _open_finished(folder, settings, on_progress)
     recipe = recipe_for(settings, on_progress)
@@ -71,6 +81,7 @@ def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress)
 
 def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> Layout:
     """The layout alone, which needs no weights."""
+    settings = without_head(settings)
     if folder := finished_folder(settings):
         if tokenizer_file:
             raise SettingsError(f"--tokenizer: {folder} is a finished model, with a tokenizer of its own")
@@ -96,13 +107,18 @@ def origin_of(settings: ModelSettings) -> str | None:
 
 def _precision_wanted(recipe: Recipe, settings: ModelSettings, device: Device) -> Precision | Literal["auto"]:
     """It stays `auto` where the family's own default is meant."""
+    card = recipe.unchanged_card if device == "cpu" and not settings.calibration else None
+    return _chosen_precision(settings, device) or (card.cpu_precision if card else None) or "auto"
+
+
+def _chosen_precision(settings: ModelSettings, device: Device) -> Precision | None:
+    """The user's, or else the one on whose numbers a calibration, a head and their thresholds were fitted."""
     if settings.precision != "auto":
         return settings.precision
-    if settings.calibration:
-        # Its temperatures and the user's thresholds were chosen on that precision's logits.
-        return fitted_precision(user_path(settings.calibration), device) or "auto"
-    card = recipe.unchanged_card
-    return (card.cpu_precision if card and device == "cpu" else None) or "auto"
+    if settings.calibration and (fitted := fitted_precision(user_path(settings.calibration), device)):
+        return fitted
+    trained = trained_folder(settings)
+    return trained.task.model.precision if trained and trained.task.model.device == device else None
 
 
 def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgress) -> LoadableModel:
