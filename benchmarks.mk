@@ -6,16 +6,20 @@ FLIDE := $(PEERS)/flide/bin
 LLAMA ?= $(PEERS)/llama.cpp/bin/llama-server
 LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this CPU)
 
-.PHONY: reference compare bench-cpu bench-gpu bench-vision plot
+.PHONY: reference compare compare-encoders bench-cpu bench-gpu bench-vision plot
 
 reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.reference fixtures
 	$(TORCH)/python -m scripts.chat_reference
+	$(TORCH)/python -m scripts.encoder_reference fixtures
 	$(TORCH)/python -m scripts.lfm2_reference
 	$(TORCH)/python -m scripts.reference_pictures
 
 compare: $(TORCH)/.ready ## Compare a model with transformers and peft
 	$(TORCH)/python -m scripts.reference compare $(ARGS)
+
+compare-encoders: $(TORCH)/.ready ## Compare encoders with transformers, on their real weights
+	$(TORCH)/python -m scripts.encoder_reference compare $(ARGS)
 
 bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
 	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server "$(LLAMA_BUILD)=$(LLAMA)" $(ARGS)
@@ -32,7 +36,7 @@ plot: $(TORCH)/.ready ## Draw what bench-cpu printed, from standard input
 
 $(TORCH)/.ready: benchmarks.mk
 	$(PYTHON) -m venv $(PEERS)/transformers
-	$(TORCH)/pip install --quiet torch torchvision transformers peft ctranslate2 gguf matplotlib --editable '.[cuda,vision]'
+	$(TORCH)/pip install --quiet torch torchvision transformers sentence-transformers peft ctranslate2 gguf matplotlib --editable '.[cuda,vision]'
 	@touch $@
 
 $(FLIDE)/.ready:

@@ -33,7 +33,12 @@ class FolderSource:
 
     def identity(self) -> str:
         paths = sorted(path for path in self.folder.iterdir() if path.suffix in _READ_SUFFIXES)
-        stats = [(path.name, path.stat()) for path in paths if path.exists()]
+        # Only where they are read, so that other folders keep the identity that stored files name.
+        if not self.find("tokenizer.json"):
+            paths += [self.folder / "vocab.txt", self.folder / "merges.txt"]
+        if self.find("modules.json"):
+            paths += sorted(self.folder.glob("*/config.json"))
+        stats = [(path.relative_to(self.folder).as_posix(), path.stat()) for path in paths if path.exists()]
         # The change time too, as a copy can keep a replaced file's size and modification time.
         return repr([str(self.folder), *((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats)])
 

@@ -109,6 +109,14 @@ class Family(BaseModel, ABC):
     def describe(self, files: ModelFiles, layout: str) -> Description:
         """Refuses a checkpoint that would load and answer wrongly. It reads no weights."""
 
+    def described_as(self, description: Description) -> Self:
+        """For a family whose graphs depend on more than config.json."""
+        return self
+
+    def made_tokenizer(self, files: ModelFiles) -> bytes | None:
+        """A tokenizer.json, where the checkpoint has only older files."""
+        return None
+
     @abstractmethod
     def graphs(
         self, checkpoint: Checkpoint, target: Target, code_ids: Sequence[int], max_tokens: int

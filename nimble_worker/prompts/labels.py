@@ -14,6 +14,7 @@ MAX_PROMPT_TOKENS = 2560
 
 _END = "</s>"
 _UNKNOWN_SHARE_TO_WARN = 0.1
+_IN_ENGLISH = ", which reads English"
 
 
 class LabelsLayout:
@@ -31,9 +32,9 @@ class LabelsLayout:
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
         refuse_images(job)
-        state = _prose(job.state)
+        state = prose(job.state)
         passage = self._tokenizer.encode(_passage(state))
-        trees, warnings = [], self._unknown_text("state", state, passage)
+        trees, warnings = [], unknown_text(self._tokenizer, "state", state, passage, _IN_ENGLISH)
         for number, question in enumerate(job.questions, start=1):
             wording = _asking(question)
             asked = self._tokenizer.encode(wording)
@@ -41,14 +42,14 @@ class LabelsLayout:
             location = ("state",) if len(passage) >= len(asked) else ("questions", question.id)
             check_length(len(prefix), self.max_prompt_tokens, max_prompt_tokens, location)
             trees.append(Tree(prefix, self._replies(question)))
-            warnings += self._unknown_text(f"question {number}", wording, asked)
+            warnings += unknown_text(self._tokenizer, f"question {number}", wording, asked, _IN_ENGLISH)
         return Plan(tuple(trees), tuple(warnings))
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
         return [[_total(row) for row in rows] for rows in rows_by_tree]
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
-        passage = _passage(_prose(job.state))
+        passage = _passage(prose(job.state))
         return [
             (f"{passage} {_asking(question)}", tree.prefix)
             for question, tree in zip(job.questions, self.plan(job).trees, strict=True)
@@ -67,17 +68,18 @@ class LabelsLayout:
             positions[reply] = position
         return tuple(positions)
 
-    def _unknown_text(self, subject: str, text: str, tokens: Tokens) -> list[str]:
-        """Counted by character, as a whole run of unknown ones becomes a single token."""
-        unknown_id = self._tokenizer.unknown_id
-        if unknown_id not in tokens:
-            return []
-        counts = Counter("".join(text.split()))
-        unknown = sum(count for sign, count in counts.items() if unknown_id in self._tokenizer.encode(sign))
-        share = unknown / max(1, counts.total())
-        if share < _UNKNOWN_SHARE_TO_WARN:
-            return []
-        return [f"{subject}: {share:.0%} of the characters are unknown to this model, which reads English"]
+
+def unknown_text(tokenizer: Tokenizer, subject: str, text: str, tokens: Tokens, hint: str = "") -> list[str]:
+    """A warning, if much is unknown. Counted by character: a whole run of them becomes a single token."""
+    unknown_id = tokenizer.unknown_id
+    if unknown_id not in tokens:
+        return []
+    counts = Counter("".join(text.split()))
+    unknown = sum(count for sign, count in counts.items() if unknown_id in tokenizer.encode(sign))
+    share = unknown / max(1, counts.total())
+    if share < _UNKNOWN_SHARE_TO_WARN:
+        return []
+    return [f"{subject}: {share:.0%} of the characters are unknown to this model{hint}"]
 
 
 def _total(log_probabilities: Sequence[float]) -> float:
@@ -90,14 +92,14 @@ def _passage(state: str) -> str:
 
 def _asking(question: Question) -> str:
     options = question.options[::-1] if question.kind == "noul" else question.options
-    wording = _prose(question.instructions) if question.instructions is not None else _spaced(question.id)
+    wording = prose(question.instructions) if question.instructions is not None else _spaced(question.id)
     listed = [f"- {_listed(question, option)}" for option in options]
     return " ".join(["Question:", wording.strip(), "OPTIONS:", *listed])
 
 
 def _listed(question: Question, option: Option) -> str:
     """An option as the prompt shows it. T5 follows a description best when it comes first."""
-    described = _prose(option.description or "").strip()
+    described = prose(option.description or "").strip()
     if question.kind == "score":
         return described
     if question.kind == "noul":
@@ -117,14 +119,14 @@ def _spaced(label: str) -> str:
     return label.replace("_", " ")
 
 
-def _prose(value: object, nested: bool = False) -> str:
-    """JSON without braces, for which T5 has no tokens."""
+def prose(value: object, nested: bool = False) -> str:
+    """JSON without braces or quotes, which these models have seldom met and T5 has no tokens for."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
-        text = "; ".join(f"{key}: {_prose(item, nested=True)}" for key, item in value.items())
+        text = "; ".join(f"{key}: {prose(item, nested=True)}" for key, item in value.items())
     elif isinstance(value, Sequence):
-        text = ", ".join(_prose(item, nested=True) for item in value)
+        text = ", ".join(prose(item, nested=True) for item in value)
     else:
         return json.dumps(value)
     return f"({text})" if nested else text

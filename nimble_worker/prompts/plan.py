@@ -74,6 +74,9 @@ class Tokenizer(Protocol):
     def encode_template(self, text: str) -> Tokens:
         """A layout's own text, with its control tokens recognised."""
 
+    def frame(self, pair: bool) -> tuple[Tokens, ...]:
+        """An encoder's control tokens: those before a text, between the texts of a pair, and after."""
+
     @property
     def unknown_id(self) -> int | None: ...
 

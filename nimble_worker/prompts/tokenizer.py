@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,69 +13,113 @@ import tokenizers
 from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
 from nimble_worker.prompts.plan import Tokens
 
-Encoder = Callable[[str, bool], Tokens]
+Encoder = Callable[[str], Tokens]
 
 # Older files do not name their type. Only Unigram's vocabulary is a list, of scored pieces.
-_UNIGRAM_VOCABULARY = re.compile(r'"vocab"\s*:\s*\[')
+_UNIGRAM_OR_WORDPIECE = re.compile(r'"vocab"\s*:\s*\[|"max_input_chars_per_word"\s*:')
+_POST_PROCESSOR = re.compile(r'"post_processor"\s*:\s*(?=\{)')
 
 
 class FileTokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: Path | bytes) -> None:
         try:
-            data = path.read_bytes()
+            data = file.read_bytes() if isinstance(file, Path) else file
         except OSError as error:
-            raise ModelNotFoundError(f"cannot read the tokenizer {path}: {error.strerror}") from error
+            raise ModelNotFoundError(f"cannot read the tokenizer {file!s}: {error.strerror}") from error
         self.digest = hashlib.sha256(data).hexdigest()
+        self._name = str(file) if isinstance(file, Path) else "the vocabulary"
+        self.unknown_id: int | None = None
+        self._open_for_templates: Callable[[], Encoder]
         try:
             source = data.decode("utf-8-sig")
-            self._for_templates = self._for_text = _encoder(source)
-            self.unknown_id: int | None = None
-            if _UNIGRAM_VOCABULARY.search(source):
+            at = _POST_PROCESSOR.search(source)
+            self._processor = json.JSONDecoder().raw_decode(source, at.end())[0] if at else {}
+            if _UNIGRAM_OR_WORDPIECE.search(source):
                 spec = json.loads(source)
-                self._for_text = _encoder(json.dumps(_without_controls(spec)))
-                self.unknown_id = spec["model"].get("unk_id")
+                model = spec["model"]
+                self.unknown_id = (
+                    model["vocab"][model["unk_token"]] if "unk_token" in model else model.get("unk_id")
+                )
+                self._for_text = _encoders(json.dumps(_without_controls(spec)))(True)
+                # A large vocabulary takes a second and much memory to load, and an encoder has no template.
+                self._open_for_templates = lambda: _encoders(data.decode("utf-8-sig"))(False)
+            else:
+                encoders = _encoders(source)
+                self._for_text, self._open_for_templates = encoders(True), lambda: encoders(False)
         except Exception as error:  # the library raises bare Exceptions
-            raise CorruptModelError(f"{path} is not a usable tokenizer.json: {error}") from error
+            raise CorruptModelError(f"{self._name} is not a usable tokenizer.json: {error}") from error
 
     def encode(self, text: str) -> Tokens:
-        return self._for_text(text, True)
+        return self._for_text(text)
 
     def encode_template(self, text: str) -> Tokens:
-        return self._for_templates(text, False)
+        return self._for_templates(text)
+
+    def frame(self, pair: bool) -> tuple[Tokens, ...]:
+        try:
+            parts = _frame(self._processor, pair)
+        except (LookupError, TypeError, StopIteration):
+            parts = ()
+        if len(parts) != 2 + pair or not parts[0]:
+            raise CorruptModelError(f"{self._name} has no post_processor that puts a control token first")
+        return parts
+
+    @cached_property
+    def _for_templates(self) -> Encoder:
+        return self._open_for_templates()
 
 
-def _encoder(source: str) -> Encoder:
-    """Encodes a text, with control tokens as text or not, and never pads or cuts whatever the file asks."""
-    tokenizer: Any = tokenizers.Tokenizer.from_str(source)
-    if hasattr(tokenizer, "compile"):
-        compiled = tokenizer.compile()
-        return lambda text, as_text: tuple(
-            compiled.encode(
-                text, add_special_tokens=False, encode_special_tokens=as_text, padding=None, truncation=None
-            ).ids
-        )
+def _encoders(source: str) -> Callable[[bool], Encoder]:
+    """An encoder, with control tokens as text or not. It never pads or cuts, whatever the file asks."""
+    library: Any = tokenizers.Tokenizer
+    if hasattr(library, "compile"):
+        compiled = library.from_str(source).compile()
+        encode = partial(compiled.encode, add_special_tokens=False, padding=None, truncation=None)
+        return lambda as_text: lambda text: tuple(encode(text, encode_special_tokens=as_text).ids)
+
     # Before tokenizers 1.0, which transformers cannot share an environment with, these were settings.
-    variants = {False: tokenizer, True: tokenizers.Tokenizer.from_str(source)}
-    for as_text, variant in variants.items():
-        variant.no_padding()
-        variant.no_truncation()
-        variant.encode_special_tokens = as_text
-    return lambda text, as_text: tuple(
-        variants[as_text].encode_batch_fast([text], add_special_tokens=False)[0].ids
-    )
+    def variant(as_text: bool) -> Encoder:
+        tokenizer = library.from_str(source)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = as_text
+        return lambda text: tuple(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    return variant
 
 
 def _without_controls(spec: dict[str, Any]) -> dict[str, Any]:
-    """A Unigram vocabulary holds its control tokens as ordinary pieces too, which text can match.
+    """Unigram and WordPiece hold control tokens as ordinary pieces too, which text can match.
 
-    No piece with a space in it can ever match, since spaces are replaced before the search.
+    No piece with a space in it can ever match, since spaces are replaced or split on before the search.
     """
-    controls = {token["content"] for token in spec["added_tokens"] if token["special"]}
-    pieces = [[f" {piece}" if piece in controls else piece, score] for piece, score in spec["model"]["vocab"]]
-    ordinary = [token for token in spec["added_tokens"] if not token["special"]]
-    return {
-        **spec,
-        "added_tokens": ordinary,
-        "post_processor": None,
-        "model": {**spec["model"], "vocab": pieces},
-    }
+    hidden = {token["content"]: f" {token['content']}" for token in spec["added_tokens"] if token["special"]}
+    model = dict(spec["model"])
+    if "unk_token" in model:
+        model["vocab"] = {hidden.get(piece, piece): number for piece, number in model["vocab"].items()}
+        model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
+        # The library numbers added tokens in turn, so one that left would give the next its id.
+        added = [
+            token | {"content": hidden.get(token["content"], token["content"])}
+            for token in spec["added_tokens"]
+        ]
+    else:
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+        added = [token for token in spec["added_tokens"] if not token["special"]]
+    return {**spec, "added_tokens": added, "post_processor": None, "model": model}
+
+
+def _frame(processor: dict[str, Any], pair: bool) -> tuple[Tokens, ...]:
+    if "processors" in processor:
+        return _frame(next(each for each in processor["processors"] if each["type"] != "ByteLevel"), pair)
+    if "sep" in processor:
+        first, last = (processor["cls"][1],), (processor["sep"][1],)
+        between = last * (1 + (processor["type"] == "RobertaProcessing"))
+        return (first, between, last) if pair else (first, last)
+    parts: list[Tokens] = [()]
+    for piece in processor["pair" if pair else "single"]:
+        if "Sequence" in piece:
+            parts.append(())
+        else:
+            parts[-1] += tuple(processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"])
+    return tuple(parts)

@@ -28,9 +28,10 @@ from nimble_worker.store.recipe import ADAPTER_CONFIG, Recipe
 
 def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
     # The small files come first, so that a fault in them costs no long download.
-    family, files, description = recipe.family, recipe.files, recipe.description
+    files, description = recipe.files, recipe.description
+    family = recipe.family.described_as(description)
     if source := recipe.tokenizer_file():
-        shutil.copyfile(source, folder / TOKENIZER_FILE)
+        (folder / TOKENIZER_FILE).write_bytes(source.read_bytes() if isinstance(source, Path) else source)
     layout = family.layout(description, open_tokenizer(source))
     temperature = recipe.temperature()
     adapters = [

@@ -86,13 +86,16 @@ class LoadableModel:
 class _NoTokenizer:
     unknown_id = None
 
+    def frame(self, pair: bool) -> tuple[Tokens, ...]:
+        return ()
+
     def encode(self, text: str) -> Tokens:
         raise ModelError("this model has no tokenizer")
 
     encode_template = encode
 
 
-def open_tokenizer(path: Path | None) -> Tokenizer:
+def open_tokenizer(path: Path | bytes | None) -> Tokenizer:
     """An image encoder has none."""
     return FileTokenizer(path) if path else _NoTokenizer()
 

@@ -53,8 +53,9 @@ class HubSource:
             except UnexplainedNotFoundError:
                 if is_pinned or name == self.anchor:
                     raise
-        if path is not None and path.name not in self._verified:
-            self._verify(path)
+        for name in set(names) - self._verified:
+            if path is not None and path.match(name):
+                self._verify(path, name)
         return path
 
     @cached_property
@@ -72,8 +73,7 @@ class HubSource:
     def _cached(self, name: str, revision: str) -> object:
         return try_to_load_from_cache(self.pin.repository, name, cache_dir=self.cache_dir, revision=revision)
 
-    def _verify(self, path: Path) -> None:
-        name = path.name
+    def _verify(self, path: Path, name: str) -> None:
         if (expected := self.pin.sha256.get(name)) and sha256_of(path, self.on_progress) != expected:
             log.warning("a file has the wrong hash; downloading it again", repository=self.label, file=name)
             self._download(name, self._commit, again=True)

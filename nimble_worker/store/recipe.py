@@ -63,11 +63,11 @@ class Recipe:
         contract = self.description.contract
         return f"{contract.model_dump_json(indent=2)}\n".encode() if contract else None
 
-    def tokenizer_file(self) -> Path | None:
+    def tokenizer_file(self) -> Path | bytes | None:
         """An adapter that ships a tokenizer was trained with it."""
         if not self.family.has_tokenizer:
             return None
-        if own := self._from_adapters("tokenizer.json"):
+        if own := self._from_adapters("tokenizer.json") or self.family.made_tokenizer(self.files):
             return own
         card = find_card(self.description.tokenizer_of or "")
         return require(

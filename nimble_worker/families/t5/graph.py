@@ -118,7 +118,8 @@ class T5Graph(GraphBuilder):
         config, reach = self._config, self._config.relative_attention_max_distance
         name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         learnt = self._checkpoint.array(name, config.relative_attention_num_buckets, config.num_heads)
-        by_offset = learnt[_buckets(np.arange(-reach, reach + 1), len(learnt), reach, side == "encoder")].T
+        span = np.arange(-reach, reach + 1)
+        by_offset = learnt[relative_buckets(span, len(learnt), reach, side == "encoder")].T
         keys = self.op("Add", positions, self.ints(reach))
         offsets = self.op("Sub", keys, queries or self.reshape(positions, -1, 1))
         offsets = self.op("Min", self.op("Max", offsets, self.ints(0)), self.ints(2 * reach))
@@ -152,7 +153,9 @@ class T5Graph(GraphBuilder):
         return self._checkpoint.array(f"{name}.weight", self._config.d_model)
 
 
-def _buckets(offsets: NDArray[np.int64], count: int, reach: int, both_ways: bool) -> NDArray[np.int64]:
+def relative_buckets(
+    offsets: NDArray[np.int64], count: int, reach: int, both_ways: bool
+) -> NDArray[np.int64]:
     """Near distances have a bucket each; farther ones share buckets that widen geometrically."""
     per_side = count // 2 if both_ways else count
     distances = np.abs(offsets) if both_ways else np.maximum(-offsets, 0)
