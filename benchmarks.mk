@@ -14,6 +14,7 @@ reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.encoder_reference fixtures
 	$(TORCH)/python -m scripts.lfm2_reference
 	$(TORCH)/python -m scripts.reference_pictures
+	$(TORCH)/python -m scripts.vit_reference
 
 compare: $(TORCH)/.ready ## Compare a model with transformers and peft
 	$(TORCH)/python -m scripts.reference compare $(ARGS)

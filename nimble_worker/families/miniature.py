@@ -77,7 +77,7 @@ class MiniatureCheckpoint:
         if name.endswith("A_log"):
             # Slow decay, so that the prefix's memory reaches a branch's end.
             return np.linspace(-5, -2, prod(shape), dtype=np.float32)
-        is_gain = len(shape) == 1 and name.endswith(".weight")
+        is_gain = len(shape) == 1 and name.endswith((".weight", ".lambda1"))
         deviation = 0.1 if len(shape) == 1 else 0.5
         return _random(name).normal(is_gain, deviation, shape).astype(np.float16).astype(np.float32)
 

@@ -13,7 +13,7 @@ REFERENCE = json.loads(FIXTURE.read_text())
 
 
 def opened(folder, **settings):
-    return closing(Pipeline(model_settings(model=str(folder), threads=1, **settings), ignore_progress))
+    return closing(Pipeline(model_settings(model=str(folder), **{"threads": 1} | settings), ignore_progress))
 
 
 def answer(pipeline, state):
