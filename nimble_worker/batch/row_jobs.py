@@ -55,6 +55,9 @@ class RowJobs:
         except NimbleError as error:
             return error
 
+    def image_names(self, row: Row) -> list[str]:
+        return [path for path in map(row.cells.get, self.image_columns) if path and isinstance(path, str)]
+
     def _state(self, row: Row) -> Content:
         parts = {
             name: _content(cell, column)

@@ -5,23 +5,32 @@ from typing import TYPE_CHECKING
 from nimble_worker.cli.options import LabelledFileFlags
 
 if TYPE_CHECKING:
+    from nimble_worker.core.job import Question
     from nimble_worker.core.settings import Settings
+    from nimble_worker.evaluation.reading import DatasetOptions
     from nimble_worker.evaluation.runs import Labelled, Run
 
 
 def read_rows(settings: "Settings", dataset: LabelledFileFlags) -> "Labelled":
     from nimble_worker.core.question_sets import load_questions
-    from nimble_worker.evaluation.reading import DatasetOptions, read_labelled
+    from nimble_worker.evaluation.reading import read_labelled
 
-    options = DatasetOptions(
-        questions=load_questions(settings.questions) if settings.questions else (),
+    questions = load_questions(settings.questions) if settings.questions else ()
+    return read_labelled(dataset.files, dataset_options(dataset, questions))
+
+
+def dataset_options(dataset: LabelledFileFlags, questions: tuple["Question", ...]) -> "DatasetOptions":
+    from nimble_worker.evaluation.reading import DatasetOptions
+
+    return DatasetOptions(
+        questions=questions,
         replace_questions=dataset.questions is not None,
         text_columns=dataset.text_columns or (),
         image_columns=dataset.image_columns or (),
         label_columns=dataset.label_columns or (),
+        tags_columns=dataset.tags_columns or (),
         options=dataset.read_options(),
     )
-    return read_labelled(dataset.files, options)
 
 
 def run_with(settings: "Settings", labelled: "Labelled", max_wait: float | None) -> "Run":

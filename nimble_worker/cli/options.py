@@ -132,11 +132,32 @@ class LabelledFileFlags(FileFlags):
         "Where a question's labels are. Repeatable. Default: the column of its name.",
         "--label-column",
     )
+    tags_columns: list[str] | None = _file(
+        "NAME",
+        "A column of tags, separated by ; or , or |. Each tag is a yes or no. Repeatable.",
+        "--tags-column",
+    )
     questions: Questions = None
     files: list[str] = Argument(
         metavar="FILE",
         help="JSON Lines of jobs with labels, or any file that batch reads, with label columns.",
     )
+
+
+@dataclass
+class TrainingFileFlags(LabelledFileFlags):
+    label_columns: list[str] | None = _file(
+        "[QUESTION=]COLUMN",
+        "A column of labels, which becomes a question. Repeatable. Default: the one that looks like labels.",
+        "--label-column",
+    )
+    questions: str | None = flag(
+        "SET|FILE",
+        "The questions' types, options and descriptions. Default: from the labels.",
+        "--questions",
+        "-q",
+    )
+    files: list[str] = Argument(metavar="FILE", help="Any file that batch reads, with label columns.")
 
 
 @dataclass

@@ -1,13 +1,16 @@
 """An evaluation and a calibration's report, for people."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 from rich.cells import cell_len
 
+from nimble_worker.batch.rows import clipped
 from nimble_worker.cli.terminal import printable
 from nimble_worker.evaluation import wording
 from nimble_worker.evaluation.calibrating import CalibrationReport, Change
@@ -17,7 +20,10 @@ from nimble_worker.evaluation.metrics import Figures
 from nimble_worker.evaluation.runs import Failure, counted
 from nimble_worker.evaluation.wording import percent, span
 
-_MAX_FAILURES, _MAX_FLIPS = 5, 20
+if TYPE_CHECKING:
+    from nimble_worker.training.report import Training
+
+_MAX_FAILURES, _MAX_FLIPS, _MAX_LABELS, _MAX_SUSPECTS = 5, 20, 12, 8
 _MAX_TEXT_LENGTH = 60
 
 
@@ -27,7 +33,41 @@ def print_json(report: BaseModel) -> None:
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
+    _print_questions(evaluation)
+    _print_totals(evaluation)
+    if evaluation.against:
+        _print_comparison(evaluation, evaluation.against)
+    _print_footer(evaluation)
+
+
+def print_training(training: "Training", output: Path) -> None:
+    print("Cross-validated: each row is answered by a head that was fitted without it.\n")
+    _print_questions(training)
+    if training.suspects:
+        print("Labels that look wrong, the least likely first:")
+        suspects = [
+            (
+                f"{each.file}, " * (len(training.files) > 1) + str(each.row),
+                each.question,
+                f"{each.label} -> {each.decision}",
+                clipped(" ".join(each.text.split()), _MAX_TEXT_LENGTH),
+            )
+            for each in training.suspects[:_MAX_SUSPECTS]
+        ]
+        _table([("row", "question", "label -> answer", "text"), *suspects], indent=2)
+        _print_remainder(len(training.suspects) - _MAX_SUSPECTS)
+        print()
+    unfamiliar = f"{percent(training.unfamiliar)} of these rows"
+    _table([("encoder", training.encoder), ("head", training.head), ("unfamiliar", unfamiliar)])
+    _print_footer(training)
+    _print(f"Wrote the model. Give it to any command as --model {shlex.quote(f'{output}/')}")
+
+
+def _print_questions(evaluation: Evaluation) -> None:
+    tags = evaluation.tags
     for name, question in evaluation.questions.items():
+        if tags and name in tags.each:
+            continue
         _print(f"{name}: {question.type}, {counted(question.answers, 'answer')}")
         rows = [("wordings", f"{question.wordings}, taken together")] if question.wordings > 1 else []
         for figure, value, note in wording.figures(question):
@@ -37,14 +77,24 @@ def print_evaluation(evaluation: Evaluation) -> None:
         _table(rows, indent=2)
         confusion = [[str(cell or ".") for cell in row] for row in wording.confusion_table(question)]
         _table(confusion, indent=2, numbers=wording.has_matrix(question))
-        print()
+        _print_labels(wording.label_table(question))
+    if tags:
+        _print(f"{counted(len(tags.each), 'tag')}, each a noul")
+        _print_labels(wording.tag_table(evaluation, tags))
+
+
+def _print_labels(rows: Sequence[Sequence[str]]) -> None:
+    _table(rows[: 1 + _MAX_LABELS], indent=2, numbers=True)
+    if rest := rows[1 + _MAX_LABELS :]:
+        print(f"  and {len(rest):,} more, of F1 {rest[0][4]} to {rest[-1][4]}; --report and --json list them")
+    print()
+
+
+def _print_totals(evaluation: Evaluation) -> None:
     files = evaluation.files if len(evaluation.files) > 1 else {}
     totals = [_total(name, figures) for name, figures in [*files.items(), ("all", evaluation)]]
     heading = ("", "answers", "accuracy", "95% interval", "log loss", "calibration error")
     _table([heading, *totals], numbers=True)
-    if evaluation.against:
-        _print_comparison(evaluation, evaluation.against)
-    _print_footer(evaluation)
 
 
 def print_calibration(report: CalibrationReport, output: Path) -> None:

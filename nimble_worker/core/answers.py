@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import ScoringError
-from nimble_worker.core.job import Job, Question
+from nimble_worker.core.job import Job, Kind, Question
 from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, ScoreAnswer
 
 
@@ -31,6 +31,14 @@ def answer_job(
 def confidence_of(answer: Answer) -> float:
     """What a question's threshold is compared with."""
     return abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
+
+
+def confidence_from(kind: Kind, probabilities: Sequence[float]) -> float:
+    """That of the answer which has these probabilities."""
+    if kind == "noul":
+        return abs(2 * probabilities[1] - 1)
+    rule = _choice_confidence if kind == "choice" else _score_confidence
+    return rule(probabilities, probabilities.index(max(probabilities)))
 
 
 def probabilities_of(answer: Answer) -> dict[str, float]:

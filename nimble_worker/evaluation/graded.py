@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ Flags = NDArray[np.bool_]
 FOLDS = 5
 # Beyond this many wordings, an id is a slot for any question, and its answers are taken together.
 _MAX_WORDINGS = 8
-_MAX_TEXT_LENGTH = 400
+MAX_TEXT_LENGTH = 400
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -59,10 +59,10 @@ class Graded:
     logits: Floats
     probabilities: Floats
     confidence: float
+    decision: int = field(init=False)
 
-    @property
-    def decision(self) -> int:
-        return int(self.probabilities.argmax())
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decision", int(self.probabilities.argmax()))
 
     @property
     def right(self) -> bool:
@@ -88,7 +88,7 @@ class GradedAnswer(BaseModel):
         return cls(
             file=answer.source.file,
             row=answer.source.row,
-            text=clipped(answer.source.text, _MAX_TEXT_LENGTH),
+            text=clipped(answer.source.text, MAX_TEXT_LENGTH),
             label=option_name(answer.question, answer.label),
             decision=option_name(answer.question, answer.decision),
             confidence=answer.confidence,
@@ -102,12 +102,18 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, 
     return dict(groups)
 
 
+def by_wording(answers: Sequence[Graded]) -> list[list[Graded]]:
+    questions = {id(answer.question): answer.question for answer in answers}
+    digests = {key: set_digest([question]) for key, question in questions.items()}
+    return list(grouped(answers, lambda answer: digests[id(answer.question)]).values())
+
+
 def by_question(answers: Iterable[Graded]) -> dict[str, list[Graded]]:
     """By a name that tells apart the questions that share an id but not a wording."""
     named: dict[str, list[Graded]] = {}
     by_id = grouped(answers, lambda answer: answer.question.id)
     for name, of_id in by_id.items():
-        variants = list(grouped(of_id, lambda answer: set_digest([answer.question])).values())
+        variants = by_wording(of_id)
         if len(variants) > _MAX_WORDINGS:
             variants = list(grouped(of_id, lambda answer: answer.question.kind).values())
         if len(variants) == 1:

@@ -2,14 +2,16 @@
 
 import json
 import re
+from functools import lru_cache
 
 from nimble_worker.batch.columns import normalized
-from nimble_worker.batch.rows import clipped, is_blank
+from nimble_worker.batch.rows import as_text, clipped, is_blank
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Option, Question
 
-_BOOLEANS = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
+BOOLEANS = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+_TAG_SEPARATOR = re.compile(r"[;,|\r\n]")
 _MAX_SHOWN_LENGTH = 60
 _MAX_LISTED = 100
 
@@ -31,12 +33,14 @@ class LabelReader:
         synonyms = [(word, index) for index, option in options for word in _synonyms(option)]
         self._exact = _indices(names)
         # In falling order of certainty: the first that knows a label decides.
-        self._folded = [_indices([(_fold(n), p) for n, p in named]) for named in (names, described, synonyms)]
+        self._folded = [
+            _indices([(fold_label(n), p) for n, p in named]) for named in (names, described, synonyms)
+        ]
 
     def read(self, value: object) -> int | None:
         """None for a blank. Raises SettingsError, listing the labels allowed."""
         text = json.dumps(value, default=str) if isinstance(value, bool | dict | list) else str(value)
-        if is_blank(value) or not (folded := _fold(text)):
+        if is_blank(value) or not (folded := fold_label(text)):
             return None
         if self._by_index and isinstance(value, int | float):
             found = [index for index, option in enumerate(self.question.options) if option.key == folded]
@@ -64,6 +68,17 @@ class LabelReader:
         return ", ".join(names[:_MAX_LISTED]) + more
 
 
+def tags_in(cell: object) -> list[str]:
+    """A list, or text with separators, which may be a list as JSON or pandas writes it."""
+    if isinstance(cell, list):
+        tags = [as_text(tag) for tag in cell]
+    elif (text := as_text(cell).strip()).startswith("[") and text.endswith("]") and "]" not in text[:-1]:
+        tags = [tag.strip().strip("'\"") for tag in _TAG_SEPARATOR.split(text[1:-1].replace("' '", "','"))]
+    else:
+        tags = _TAG_SEPARATOR.split(text)
+    return [tag.strip() for tag in tags if fold_label(tag)]
+
+
 def option_name(question: Question, index: int) -> str:
     """As a person would say it."""
     option = question.options[index]
@@ -76,8 +91,8 @@ def option_name(question: Question, index: int) -> str:
 
 def _synonyms(option: Option) -> tuple[str, ...]:
     """A spreadsheet turns a typed "true" into a boolean, whatever the question's kind."""
-    word = _fold(option.key)
-    return next((words for words in _BOOLEANS if word in words[:2]), ())
+    word = fold_label(option.key)
+    return next((words for words in BOOLEANS if word in words[:2]), ())
 
 
 def _indices(names: list[tuple[str, int]]) -> dict[str, list[int]]:
@@ -87,13 +102,15 @@ def _indices(names: list[tuple[str, int]]) -> dict[str, list[int]]:
     return indices
 
 
-def _fold(text: str) -> str:
+@lru_cache(maxsize=4096)
+def fold_label(text: str) -> str:
+    """Alike for the spellings of one label."""
     words = " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", normalized(text)).split())
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else words
 
 
 def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[+-]?\d+", _fold(text)) is not None
+    return re.fullmatch(r"[+-]?\d+", fold_label(text)) is not None
 
 
 def _quoted(text: str) -> str:

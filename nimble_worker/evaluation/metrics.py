@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from pydantic import BaseModel
 
-from nimble_worker.evaluation.graded import Graded
+from nimble_worker.evaluation.graded import Floats, Graded
 from nimble_worker.evaluation.labels import option_name
 
 BINS = 10
@@ -36,6 +36,28 @@ class Figures(BaseModel):
     calibration_noise: float
 
 
+class LabelFigures(BaseModel):
+    """Of the answers with this decision, `precision` are right; of the `rows` with this label, `recall`."""
+
+    rows: int
+    decisions: int
+    right: int
+    precision: float | None
+    recall: float | None
+    f1: float
+
+    @classmethod
+    def of(cls, rows: int, decisions: int, right: int) -> "LabelFigures":
+        return cls(
+            rows=rows,
+            decisions=decisions,
+            right=right,
+            precision=right / decisions if decisions else None,
+            recall=right / rows if rows else None,
+            f1=2 * right / (rows + decisions) if right else 0.0,
+        )
+
+
 class Confusion(BaseModel):
     """`counts[label][decision]`, without the zeros. `options` has each key's name for people."""
 
@@ -49,15 +71,23 @@ class Confusion(BaseModel):
 
 
 def figures_of(answers: Sequence[Graded]) -> Figures:
-    right, count = sum(answer.right for answer in answers), len(answers)
-    bins = reliability(answers)
+    return figures_from(outcomes_of(answers))
+
+
+def outcomes_of(answers: Sequence[Graded]) -> Floats:
+    """All that `Figures` need of each answer: its decision's probability, whether it is right, its loss."""
+    return np.array([(a.probabilities[a.decision], a.right, loss_of(a)) for a in answers])
+
+
+def figures_from(outcomes: Floats) -> Figures:
+    right, count, bins = int(outcomes[:, 1].sum()), len(outcomes), reliability(outcomes)
     # A bin's gap is nearly normal, and the mean size of a normal is sqrt(2 / pi) of its deviation.
     deviations = sum(math.sqrt(max(0.0, b.answers * b.probability * (1 - b.probability))) for b in bins)
     return Figures(
         answers=count,
         accuracy=right / count,
         accuracy_interval=wilson_interval(right, count),
-        log_loss=fmean(map(loss_of, answers)),
+        log_loss=fmean(outcomes[:, 2]),
         calibration_error=math.fsum(b.answers * abs(b.accuracy - b.probability) for b in bins) / count,
         calibration_noise=math.sqrt(2 / math.pi) * deviations / count,
     )
@@ -67,9 +97,8 @@ def loss_of(answer: Graded) -> float:
     return -math.log(max(answer.probabilities[answer.label], _MIN_PROBABILITY))
 
 
-def reliability(answers: Sequence[Graded]) -> list[Bin]:
-    likeliest = np.array([answer.probabilities.max() for answer in answers])
-    right = np.array([answer.right for answer in answers])
+def reliability(outcomes: Floats) -> list[Bin]:
+    likeliest, right, _ = outcomes.T
     indices = np.minimum((likeliest * BINS).astype(int), BINS - 1)
     return [
         Bin(
@@ -115,10 +144,10 @@ def mean_absolute_error(answers: Sequence[Graded]) -> float:
 
 def confusion_of(answers: Sequence[Graded]) -> Confusion:
     options: dict[str, str] = {}
-    for answer in answers:
-        for index, option in enumerate(answer.question.options):
+    for question in {id(answer.question): answer.question for answer in answers}.values():
+        for index, option in enumerate(question.options):
             if option.key not in options:
-                options[option.key] = option_name(answer.question, index)
+                options[option.key] = option_name(question, index)
     pairs = Counter((a.label_key, a.question.options[a.decision].key) for a in answers)
     counts: dict[str, dict[str, int]] = {}
     for (label, decision), count in sorted(pairs.items()):
@@ -126,10 +155,13 @@ def confusion_of(answers: Sequence[Graded]) -> Confusion:
     return Confusion(options=options, counts=counts)
 
 
-def macro_f1(confusion: Confusion) -> float:
-    """The mean over the options that occur, as a label or as a decision."""
-    occurrences: Counter[str] = Counter()
-    for label, decisions in confusion.counts.items():
-        occurrences[label] += sum(decisions.values())
-        occurrences.update(decisions)
-    return fmean(2 * confusion.counts.get(key, {}).get(key, 0) / count for key, count in occurrences.items())
+def label_figures(confusion: Confusion) -> dict[str, LabelFigures]:
+    """For the options that occur, as a label or as a decision."""
+    counts, decisions = confusion.counts, Counter[str]()
+    for taken in counts.values():
+        decisions.update(taken)
+    return {
+        key: LabelFigures.of(sum(row.values()), decisions[key], row.get(key, 0))
+        for key in confusion.options
+        if (row := counts.get(key, {})) or decisions[key]
+    }

@@ -1,20 +1,23 @@
 """Reads labelled rows: jobs with their `labels`, or any table with label columns."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from nimble_worker.batch.columns import TEXT_COLUMN, find_column, listed, quoted
 from nimble_worker.batch.row_jobs import RowJobs
+from nimble_worker.batch.rows import at_path
 from nimble_worker.batch.table import ReadOptions, Row, Table, open_table
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.errors import InvalidJobError, NimbleError, SettingsError
 from nimble_worker.core.job import Job, Question, job_from
 from nimble_worker.core.question_sets import BUILT_IN
 from nimble_worker.evaluation.graded import Source
-from nimble_worker.evaluation.labels import LabelReader
+from nimble_worker.evaluation.labels import LabelReader, fold_label, tags_in
 from nimble_worker.evaluation.runs import Failure, Labelled, LabelledRow, counted, nothing_scored
+
+TAGS_COLUMN = "tags"
 
 _MAX_ERRORS_SHOWN = 5
 
@@ -29,19 +32,24 @@ class DatasetOptions:
     image_columns: Sequence[str] = ()
     label_columns: Sequence[str] = ()
     options: ReadOptions = field(default_factory=ReadOptions)
+    tags_columns: Sequence[str] = ()
+
+    @property
+    def wanted_columns(self) -> list[str]:
+        return [
+            *(self.text_columns or [TEXT_COLUMN]),
+            *self.image_columns,
+            *(given.partition("=")[2] or given for given in self.label_columns),
+            *(self.tags_columns or [TAGS_COLUMN] * bool(self.questions)),
+            *(question.id for question in self.questions),
+        ]
 
 
 def read_labelled(sources: Sequence[str], dataset: DatasetOptions) -> Labelled:
     """Every label is checked here, before a model is loaded. Raises SettingsError."""
     labelled = Labelled()
-    wanted = [
-        *(dataset.text_columns or [TEXT_COLUMN]),
-        *dataset.image_columns,
-        *(given.partition("=")[2] or given for given in dataset.label_columns),
-        *(question.id for question in dataset.questions),
-    ]
     for source in dict.fromkeys(sources):
-        with open_table(source, dataset.options, wanted) as table:
+        with open_table(source, dataset.options, dataset.wanted_columns) as table:
             _FileReader(table, dataset, labelled).read()
     if not labelled.rows:
         if labelled.failures:
@@ -55,26 +63,22 @@ class _FileReader:
 
     def __init__(self, table: Table, dataset: DatasetOptions, labelled: Labelled) -> None:
         self._table, self._dataset, self._labelled = table, dataset, labelled
-        self._rows_by_error: dict[str, list[int]] = defaultdict(list)
+        self._rows_by_error: dict[str, list[tuple[str, int]]] = defaultdict(list)
 
     def read(self) -> None:
         table, dataset = self._table, self._dataset
         if not table.total:
             raise SettingsError(f"{table.name} has no rows")
-        has_flags = dataset.text_columns or dataset.image_columns or dataset.label_columns
+        has_flags = (
+            dataset.text_columns or dataset.image_columns or dataset.label_columns or dataset.tags_columns
+        )
         if not has_flags and table.format in ("json", "jsonl") and {"state", "labels"} <= set(table.columns):
             keep_own = "questions" in table.columns and not dataset.replace_questions
             self._read_jobs(() if keep_own else dataset.questions)
         else:
             self._read_columns()
-        lines = [
-            f"{table.name}, row {rows[0]}" + f" and {len(rows) - 1:,} more" * (len(rows) > 1) + f": {error}"
-            for error, rows in self._rows_by_error.items()
-        ]
-        if (more := len(lines) - _MAX_ERRORS_SHOWN) > 0:
-            lines[_MAX_ERRORS_SHOWN:] = [f"and {counted(more, 'other unknown label')}"]
-        if lines:
-            raise SettingsError("\n".join([*lines, "Mend each, or leave it blank for no label."]))
+        if self._rows_by_error:
+            raise unknown_labels(self._rows_by_error)
 
     def _read_jobs(self, questions: Sequence[Question]) -> None:
         readers_by_set: dict[str, dict[str, LabelReader]] = {}
@@ -93,7 +97,7 @@ class _FileReader:
                         ignored[key] = None
                     else:
                         error = f"{quoted(key)} is labelled, but the row asks {listed(list(readers))}"
-                        self._rows_by_error[error].append(row.number)
+                        self._rows_by_error[error].append((self._table.name, row.number))
             self._add(row, job, self._labels(row, cells), partial(_job_in, row, questions))
         if ignored:
             self._note(f"has labels for {listed(list(ignored))}, which the set does not ask.")
@@ -107,22 +111,27 @@ class _FileReader:
             )
         jobs = RowJobs(table, dataset.questions, dataset.text_columns, dataset.image_columns, logits=True)
         readers = {question.id: LabelReader(question) for question in dataset.questions}
-        columns, labelled_ids = _label_columns(table, list(readers), dataset.label_columns), set[str]()
-        if both := set(columns.values()) & set(jobs.text_columns.values()):
-            raise SettingsError(
-                f"the column {quoted(min(both))} is both a label and part of the text to classify"
-            )
+        columns, labelled_ids = LabelColumns.of(jobs, list(readers), dataset), set[str]()
+        nouls = [each.id for each in dataset.questions if each.kind == "noul" and columns.tags]
+        tags = {fold_label(name): name for name in nouls if name not in columns.by_question}
+        self._labelled.tags.update(tags.values())
+        other_tags: dict[str, str] = {}
         for row in table.rows():
-            cells = [(readers[name], row.cells.get(column)) for name, column in columns.items()]
+            cells = [(readers[name], at_path(row.cells, path)) for name, path in columns.by_question.items()]
             labels = {} if row.error else self._labels(row, cells)
+            if columns.tags and not row.error:
+                its = {fold_label(t): t for path in columns.tags for t in tags_in(at_path(row.cells, path))}
+                labels |= {name: int(tag in its) for tag, name in tags.items()}
+                other_tags |= {tag: text for tag, text in its.items() if tag not in tags}
             labelled_ids.update(labels)
-            images = [
-                path for path in map(row.cells.get, jobs.image_columns) if path and isinstance(path, str)
-            ]
             job = jobs.job(row) if labels or row.error else None
-            self._add(row, job, labels, partial(jobs.job, row), images)
+            self._add(row, job, labels, partial(jobs.job, row), jobs.image_names(row))
+        if other_tags:
+            self._note(f"has the tags {listed(list(other_tags.values()))}, which no question asks.")
         if missing := [name for name in readers if name not in labelled_ids]:
-            self._note(f"has no labels for {listed(missing)}; --label-column names a question's column.")
+            self._note(
+                f"has no labels for {listed(missing)}; --label-column or --tags-column names their column."
+            )
 
     def _labels(self, row: Row, cells: Sequence[tuple[LabelReader, object]]) -> dict[str, int]:
         labels = {}
@@ -131,7 +140,7 @@ class _FileReader:
                 if (label := reader.read(value)) is not None:
                     labels[reader.question.id] = label
             except SettingsError as error:
-                self._rows_by_error[str(error)].append(row.number)
+                self._rows_by_error[str(error)].append((self._table.name, row.number))
         return labels
 
     def _add(
@@ -168,26 +177,65 @@ def _job_in(row: Row, questions: Sequence[Question]) -> Job | NimbleError:
         return error
 
 
-def _label_columns(table: Table, ids: list[str], flags: Sequence[str]) -> dict[str, str]:
-    """By question id. A question that no flag names takes the column of its own name, if there is one."""
-    columns = {}
-    for flag in flags:
-        name, equals, column = flag.partition("=")
-        question = find_column(ids, name.strip()) or (ids[0] if len(ids) == 1 and not equals else None)
-        if question is None:
+def unknown_labels(rows_by_error: Mapping[str, Sequence[tuple[str, int]]]) -> SettingsError:
+    """Each error has the files and numbers of its rows."""
+    lines = [
+        f"{rows[0][0]}, row {rows[0][1]}" + f" and {len(rows) - 1:,} more" * (len(rows) > 1) + f": {error}"
+        for error, rows in rows_by_error.items()
+    ]
+    if (more := len(lines) - _MAX_ERRORS_SHOWN) > 0:
+        lines[_MAX_ERRORS_SHOWN:] = [f"and {counted(more, 'other unknown label')}"]
+    return SettingsError("\n".join([*lines, "Mend each, or leave it blank for no label."]))
+
+
+@dataclass(frozen=True)
+class LabelColumns:
+    """Each is a column, and then the keys within it."""
+
+    by_question: dict[str, tuple[str, ...]]
+    tags: list[tuple[str, ...]]
+
+    @classmethod
+    def of(cls, jobs: RowJobs, ids: list[str], dataset: DatasetOptions) -> "LabelColumns":
+        """A question that no flag names takes the column of its own name, if there is one."""
+        table, columns = jobs.table, dict[str, tuple[str, ...]]()
+        tags = [table.field(name, "--tags-column") for name in dataset.tags_columns]
+        for flag in dataset.label_columns:
+            name, equals, column = flag.partition("=")
+            question = find_column(ids, name.strip()) or (ids[0] if len(ids) == 1 and not equals else None)
+            if question is None:
+                raise SettingsError(
+                    f"--label-column: {quoted(name)} is not a question; "
+                    f"write QUESTION=COLUMN, with one of {listed(ids)}"
+                )
+            columns[question] = table.field(column if equals else name, "--label-column")
+        # A tag such as "date" may be named like a column.
+        as_tags = _asked_tags(table, tags, dataset.questions)
+        for name in ids:
+            is_open = name not in columns and name not in as_tags
+            if is_open and (found := table.find(name)) and (found,) not in columns.values():
+                columns[name] = (found,)
+        if not (columns or tags) and len(ids) == 1 and (found := table.find("label")):
+            columns[ids[0]] = (found,)
+        if not (columns or tags) and (found := table.find(TAGS_COLUMN)):
+            tags = [(found,)] if _asked_tags(table, [(found,)], dataset.questions) else []
+        if not (columns or tags):
             raise SettingsError(
-                f"--label-column: {quoted(name)} is not a question; "
-                f"write QUESTION=COLUMN, with one of {listed(ids)}"
+                f"{table.name} has no column named after a question ({listed(ids)}); its columns are "
+                f"{listed(table.columns)}. Name the labels with --label-column QUESTION=COLUMN, "
+                "or --tags-column"
             )
-        columns[question] = table.column(column if equals else name, "--label-column")
-    for name in ids:
-        if name not in columns and (found := table.find(name)) and found not in columns.values():
-            columns[name] = found
-    if not columns and len(ids) == 1 and (found := table.find("label")):
-        columns[ids[0]] = found
-    if not columns:
-        raise SettingsError(
-            f"{table.name} has no column named after a question ({listed(ids)}); its columns are "
-            f"{listed(table.columns)}. Name the labels with --label-column QUESTION=COLUMN"
-        )
-    return columns
+        if both := {".".join(path) for path in [*columns.values(), *tags]} & set(jobs.text_columns.values()):
+            raise SettingsError(
+                f"the column {quoted(min(both))} is both a label and part of the text to classify"
+            )
+        return cls(columns, tags)
+
+
+def _asked_tags(table: Table, paths: Sequence[tuple[str, ...]], questions: Sequence[Question]) -> set[str]:
+    """The ids of the yes or no questions that some row has as a tag."""
+    rows = table.rows() if paths and questions else ()
+    met = {fold_label(tag) for row in rows for path in paths for tag in tags_in(at_path(row.cells, path))}
+    return {
+        question.id for question in questions if question.kind == "noul" and fold_label(question.id) in met
+    }

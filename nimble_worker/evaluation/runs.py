@@ -1,7 +1,7 @@
 """One model's answers to the labelled rows, and an account of the rows that gave none."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -55,6 +55,8 @@ class Labelled:
     failures: list[Failure] = field(default_factory=list)
     unlabelled: int = 0
     notes: list[str] = field(default_factory=list)
+    # The questions whose labels come from a column of tags.
+    tags: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Run:
     rows: RowCounts
     failures: Sequence[Failure]
     notes: Sequence[str]
+    tags: Collection[str] = ()
 
 
 def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = lambda: None) -> Run:
@@ -86,7 +89,9 @@ def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = la
     notes = [f"{counted(len(alike), 'warning')} like this: {alike[0]}" for alike in kinds]
     counts = RowCounts(scored=scored, unlabelled=labelled.unlabelled, failed=len(failures))
     model = model_of(scorer)
-    return Run(model.name, model.fingerprint, answers, counts, failures, [*labelled.notes, *notes])
+    return Run(
+        model.name, model.fingerprint, answers, counts, failures, [*labelled.notes, *notes], labelled.tags
+    )
 
 
 def nothing_scored(first: Failure) -> SettingsError:

@@ -1,16 +1,17 @@
 """The figures, tables and sentences that the terminal and the page share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from nimble_worker.core.result import Fingerprint
 from nimble_worker.evaluation.automation import MIN_AUTOMATED, RISK, Coverage, OperatingPoint, rows_to_be_safe
 from nimble_worker.evaluation.comparison import Comparison
-from nimble_worker.evaluation.evaluation import Evaluation, QuestionFigures
-from nimble_worker.evaluation.metrics import Figures
+from nimble_worker.evaluation.evaluation import Evaluation, QuestionFigures, TagFigures
+from nimble_worker.evaluation.metrics import Figures, LabelFigures
 from nimble_worker.evaluation.runs import RowCounts, counted
 
 _MAX_MATRIX_OPTIONS, _MAX_CONFUSED_PAIRS = 12, 10
+_LABEL_HEADING = ("rows", "precision", "recall", "F1")
 
 
 def percent(share: float) -> str:
@@ -76,6 +77,35 @@ def confusion_table(question: QuestionFigures) -> list[tuple[object, ...]]:
         (name, *(counts.get(label, {}).get(key, 0) for key in options)) for label, name in options.items()
     ]
     return [heading, *body]
+
+
+def label_table(question: QuestionFigures) -> list[tuple[str, ...]]:
+    """Under a heading. With many options, the weakest come first."""
+    keys = list(question.labels) if has_matrix(question) else _weakest_first(question.labels)
+    rows = [(question.confusion.options[key], *_label_cells(question.labels[key])) for key in keys]
+    return [("label", *_LABEL_HEADING), *rows]
+
+
+def tag_table(evaluation: Evaluation, tags: TagFigures) -> list[tuple[str, ...]]:
+    """Under a heading, all the tags together, and then the weakest first."""
+    rows = [
+        ("tag", *_LABEL_HEADING, f"safe to automate at {target(evaluation.target_accuracy)}"),
+        ("all (micro)", *_label_cells(tags.micro), ""),
+    ]
+    for name in _weakest_first(tags.each):
+        safe = evaluation.questions[name].automation.safe
+        automated = f"{percent(safe.coverage)} from {threshold(safe)}" if safe else "none"
+        rows.append((name, *_label_cells(tags.each[name]), automated))
+    return rows
+
+
+def _weakest_first(labels: Mapping[str, LabelFigures]) -> list[str]:
+    return sorted(labels, key=lambda key: labels[key].f1)
+
+
+def _label_cells(label: LabelFigures) -> tuple[str, ...]:
+    shares = ("-" if share is None else percent(share) for share in (label.precision, label.recall))
+    return f"{label.rows:,}", *shares, f"{label.f1:.3f}"
 
 
 def changes(first: Figures, second: Figures) -> tuple[str, str, str]:

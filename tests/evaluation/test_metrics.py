@@ -72,3 +72,14 @@ def test_a_comparison_lists_the_flips_and_tests_the_difference():
     assert (found.fixed, found.broken) == (fixed, broken)
     assert found.p_value == pytest.approx(stats.binomtest(fixed, fixed + broken).pvalue)
     assert found.other.accuracy == pytest.approx(reference.accuracy_score(labels, theirs))
+
+
+def test_each_labels_precision_and_recall_are_scikit_learns():
+    logits, labels = drawn(40, 20, seed=2)
+    found = evaluate(run_of(question_of("choice", 20), logits, labels), 0.9).questions["q"].labels
+    decisions = logits.argmax(axis=1)
+    expected = reference.precision_recall_fscore_support(labels, decisions, zero_division=np.nan)
+    assert list(found) == [f"option {index}" for index in sorted({*labels, *decisions})]
+    rows = np.array([[each.precision, each.recall, each.f1, each.rows] for each in found.values()], float)
+    assert np.isnan(rows[:, :2]).any(axis=0).all()
+    np.testing.assert_allclose(rows.T, expected)

@@ -1,0 +1,114 @@
+"""The encoder that a head is trained on: which one, its vectors, and how a task's folder names it."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from nimble_worker.batch.rows import as_text
+from nimble_worker.checkpoints.files import OnProgress
+from nimble_worker.checkpoints.sources import FolderSource
+from nimble_worker.core.errors import InvalidJobError, ModelError, NimbleError, ScoringError, SettingsError
+from nimble_worker.core.job import Job, Question
+from nimble_worker.core.logs import log
+from nimble_worker.core.settings import ModelSettings
+from nimble_worker.store.built import MANIFEST_FILE, read_manifest
+from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.resolve import finished_folder
+from nimble_worker.store.trained import layout_version, without_head
+from nimble_worker.tasks.folder import TaskModel
+from nimble_worker.tasks.head import Matrix
+from nimble_worker.worker.pipeline import Pipeline
+
+TEXT_ENCODER, IMAGE_ENCODER = "multilingual", "dinov2-small"
+
+_LAYOUT = "embedding"
+# Enough texts to fill several runs, and few enough images to hold in memory.
+_TEXTS_IN_FLIGHT, _IMAGES_IN_FLIGHT = 512, 16
+
+Tag = TypeVar("Tag")
+
+
+class Encoder(Pipeline):
+    """A trained folder as the model stands for its encoder, and a classifier for its body."""
+
+    def __init__(self, settings: ModelSettings, on_progress: OnProgress, *, of_images: bool) -> None:
+        if settings.adapter:
+            raise SettingsError("adapter: merge it with `pull --output`, and train on that folder")
+        if settings.calibration:
+            log.info("the calibration is not used: a head is calibrated as it is fitted")
+        model = settings.model or (IMAGE_ENCODER if of_images else TEXT_ENCODER)
+        settings = without_head(settings.model_copy(update={"model": model, "calibration": None}))
+        self._origin: Path | str
+        if folder := finished_folder(settings):
+            layouts = [read_manifest(folder).layout] if (folder / MANIFEST_FILE).is_file() else []
+            self._origin = folder
+        else:
+            recipe = recipe_for(settings, on_progress)
+            source, layouts = recipe.files.weights, list(recipe.family.layouts)
+            self._origin = source.folder if isinstance(source, FolderSource) else source.identity()
+        if _LAYOUT not in layouts:
+            hint = f", or pull it with --layout {_LAYOUT}" if folder else ""
+            raise SettingsError(
+                f"model: {model} is not an encoder; leave --model out, or name one such as minilm{hint}"
+            )
+        super().__init__(settings.model_copy(update={"layout": settings.layout or _LAYOUT}), on_progress)
+        self._of_images = of_images
+
+    def embed_all(
+        self, jobs: Iterable[tuple[Tag, Job | NimbleError]]
+    ) -> Iterator[tuple[Tag, Matrix | NimbleError]]:
+        waiting: deque[tuple[Tag, Future[Matrix] | NimbleError]] = deque()
+        try:
+            for tag, job in jobs:
+                waiting.append((tag, self.embed(job) if isinstance(job, Job) else job))
+                if len(waiting) == (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
+                    # Half at a time: a thread that wakes for each answer slows those that compute them.
+                    yield from [_outcome(*waiting.popleft()) for _ in range(len(waiting) // 2)]
+            while waiting:
+                yield _outcome(*waiting.popleft())
+        finally:
+            for _, future in waiting:
+                if isinstance(future, Future):
+                    future.cancel()
+
+    def embed_names(self, questions: Sequence[Question]) -> dict[tuple[str, int], Matrix]:
+        """What each option is called is one more example of it."""
+        names = () if self._of_images else (name for question in questions for name in _names(question))
+        vectors = {}
+        for (name, index), vector in self.embed_all((tag, Job(text, ())) for tag, text in names):
+            if isinstance(vector, NimbleError):
+                raise SettingsError(f"questions: {name!a} has an option that cannot be read: {vector}")
+            vectors[name, index] = vector
+        return vectors
+
+    def as_stored(self, output: Path) -> TaskModel:
+        model, origin = self._model, self._origin
+        if model.checkpoint_digest is None:
+            raise ModelError(f"{model.spec.path.parent} does not name its checkpoint; build it again")
+        if isinstance(origin, Path):
+            is_inside = origin.is_relative_to(output := output.resolve())
+            place = {"folder": str(origin.relative_to(output) if is_inside else origin)}
+        else:
+            place = dict(zip(("repository", "revision"), origin.split("@"), strict=True))
+        build = {"device": self.fingerprint.device.partition(":")[0], "precision": model.precision}
+        layout = {"layout": _LAYOUT, "layout_version": layout_version(model)}
+        return TaskModel.model_validate({**place, "sha256": model.checkpoint_digest, **layout, **build})
+
+
+def _outcome(tag: Tag, future: Future[Matrix] | NimbleError) -> tuple[Tag, Matrix | NimbleError]:
+    try:
+        return tag, future.result() if isinstance(future, Future) else future
+    except (InvalidJobError, ScoringError) as error:
+        return tag, error
+
+
+def _names(question: Question) -> Iterator[tuple[tuple[str, int], str]]:
+    """A number says nothing of its rows, and neither does no."""
+    for index, option in enumerate(question.options):
+        name = {"choice": option.key, "score": "", "noul": as_text(question.wording)}[question.kind]
+        text = ": ".join(filter(None, (re.sub("[_/]", " ", name), as_text(option.description))))
+        if any(map(str.isalpha, text)) and (question.kind != "noul" or option.key == "true"):
+            yield (question.id, index), text

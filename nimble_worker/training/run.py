@@ -1,0 +1,66 @@
+"""A whole training: embed each distinct row once, fit the head, and grade it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nimble_worker.core.errors import NimbleError, SettingsError
+from nimble_worker.core.job import Question
+from nimble_worker.evaluation.graded import grouped
+from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted, nothing_scored
+from nimble_worker.tasks.head import FittedHead, Matrix
+from nimble_worker.training.encoder import Encoder
+from nimble_worker.training.fitting import fit_head
+from nimble_worker.training.labelling import Labelling, label_examples, places
+from nimble_worker.training.reading import Dataset
+from nimble_worker.training.report import Training, report_of
+
+
+def labelling_of(dataset: Dataset, given: Sequence[Question]) -> Labelling:
+    """Raises SettingsError for labels that cannot be learnt. It needs no model."""
+    dataset.failures.sort(key=lambda failure: (failure.file, failure.row))
+    if dataset.failures and not dataset.examples:
+        raise nothing_scored(dataset.failures[0])
+    if not dataset.examples:
+        raise SettingsError(f"no row of {', '.join(jobs.table.name for jobs in dataset.files)} has a label")
+    return label_examples(dataset.examples, dataset.names, given)
+
+
+def embed_examples(dataset: Dataset, encoder: Encoder, on_row: Callable[[], None]) -> Matrix:
+    """A row for each example. Those that the encoder refuses move to the dataset's failures."""
+    examples, embeddings = dataset.examples, np.empty((0, 0), np.float32)
+    copies, is_read = grouped(range(len(examples)), lambda i: examples[i].key), np.ones(len(examples), bool)
+    for key, vector in encoder.embed_all(dataset.distinct_jobs()):
+        for index in copies[key]:
+            if isinstance(vector, NimbleError):
+                source, is_read[index] = examples[index].source, False
+                dataset.failures.append(Failure.of(source.file, source.row, vector))
+            else:
+                if not embeddings.size:
+                    embeddings = np.empty((len(examples), len(vector)), np.float32)
+                embeddings[index] = vector
+            on_row()
+    dataset.examples = [example for example, kept in zip(examples, is_read, strict=True) if kept]
+    return embeddings[is_read] if is_read.any() and not is_read.all() else embeddings
+
+
+def fit_and_grade(
+    name: str,
+    dataset: Dataset,
+    labelling: Labelling,
+    encoder: Encoder,
+    embeddings: Matrix,
+    target: float,
+    on_progress: Callable[[float], None],
+) -> tuple[FittedHead, Training]:
+    questions, unlabelled = labelling.questions, dataset.unlabelled
+    names = encoder.embed_names(questions)
+    head, held_out = fit_head(embeddings, questions, labelling.labels, labelling.groups, names, on_progress)
+    digest = head.digest[: len(encoder.fingerprint.weights)]
+    counts = RowCounts(scored=len(embeddings), unlabelled=len(unlabelled), failed=len(dataset.failures))
+    notes = [f"{counted(len(unlabelled), 'row')} without a label, left out ({places(unlabelled)})."]
+    notes = notes * bool(unlabelled) + labelling.notes
+    fingerprint = encoder.fingerprint.model_copy(update={"head": digest})
+    run = Run(name, fingerprint, (), counts, dataset.failures, notes, labelling.tags)
+    sources = [example.source for example in dataset.examples]
+    return head, report_of(run, sources, labelling, held_out, encoder.name, target)

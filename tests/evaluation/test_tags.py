@@ -1,0 +1,47 @@
+import json
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+from sklearn import metrics as reference
+
+from nimble_worker.batch import scoring
+from tests.evaluation.rig import scorer_of
+
+TAGS = ("late", "lost", "date")
+# The model says yes to the tags that a text names.
+ROWS = [("late lost", "Late; lost"), ("late", "lost"), ("date", "date|new"), ("lost", ""), ("none", "late")]
+
+
+@pytest.fixture
+def tagged(cli, monkeypatch):
+    scorer = scorer_of(lambda text, question: [1, 2 * (question.id in text)])
+    monkeypatch.setattr(scoring, "open_scorer", lambda *_, **__: nullcontext(scorer))
+    Path("set.json").write_text(json.dumps({tag: {"type": "noul"} for tag in TAGS}))
+
+    def run(header, flags=""):
+        Path("rows.csv").write_text("\n".join([header, *(f"{text},{tags},1 May" for text, tags in ROWS)]))
+        return cli(f"eval rows.csv -q set.json {flags}")
+
+    return run
+
+
+@pytest.mark.parametrize(("header", "flags"), [("text,tags,when", ""), ("text,on,date", "--tags-column on")])
+def test_a_column_of_tags_labels_each_noul_and_gives_scikit_learns_micro_f1(tagged, header, flags):
+    report = tagged(header, f"{flags} --json").json()
+    truth, said = ([[tag in row[side].lower() for tag in TAGS] for row in ROWS] for side in (1, 0))
+    assert report["tags"]["micro"]["f1"] == pytest.approx(reference.f1_score(truth, said, average="micro"))
+    recalls = [report["tags"]["each"][tag]["recall"] for tag in TAGS]
+    assert recalls == pytest.approx(reference.recall_score(truth, said, average=None))
+    assert report["notes"] == ['rows.csv has the tags "new", which no question asks.']
+
+
+def test_tags_are_printed_as_one_table(tagged):
+    printed = tagged("text,tags,when").out
+    assert printed.startswith("3 tags, each a noul\n")
+    assert "threshold" not in printed
+
+
+def test_a_column_of_other_tags_is_not_taken_for_labels(tagged):
+    Path("set.json").write_text(json.dumps({tag: {"type": "noul"} for tag in ("urgent", "angry")}))
+    assert "has no column named after a question" in tagged("text,tags,when").err
