@@ -24,6 +24,7 @@ from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.lanes import Engine
 from nimble_worker.prompts.plan import Plan
 from nimble_worker.store.resolve import open_model
+from scripts.vit_reference import image_case
 from tests import tiny_encoders
 
 TOLERANCE = 1e-3
@@ -82,6 +83,9 @@ CASES = {
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",
     )
+}
+CASES |= {
+    name: partial(image_case, name) for name in ("facebook/dinov2-small", "google/vit-base-patch16-224")
 }
 
 
