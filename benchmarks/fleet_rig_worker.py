@@ -40,7 +40,7 @@ def result_of(job: Job, model: str) -> Result:
 
 
 class FixedDelayPipeline:
-    canary = CANARY
+    canary, jobs_per_run, questions = CANARY, 1, ()
 
     def __init__(self, name: str, delay: float, lanes: int) -> None:
         if "broken" in name:

@@ -8,7 +8,7 @@ from hypothesis import settings
 import nimble_worker  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
 from tests import tiny_models
 
-pytest_plugins = ["tests.rigs.fixtures"]
+pytest_plugins = ["tests.rigs.fixtures", "tests.rigs.own_models"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

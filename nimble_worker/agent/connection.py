@@ -15,6 +15,7 @@ from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score
 from nimble_worker.agent.model_host import ModelHost
 from nimble_worker.agent.timing import Timing
 from nimble_worker.aio import Changes
+from nimble_worker.chat.conversations import ChatJob
 from nimble_worker.core.errors import (
     FingerprintMismatchError,
     InvalidJobError,
@@ -24,8 +25,10 @@ from nimble_worker.core.errors import (
 )
 from nimble_worker.core.job import Question
 from nimble_worker.core.logs import log
+from nimble_worker.core.result import Result
 from nimble_worker.paddler import incoming
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
+from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import chat_job_in, is_queue_probe, pin_in
 from nimble_worker.paddler.reply import Reply
 
@@ -158,7 +161,7 @@ class Connection:
                 chat_job, pin = await asyncio.to_thread(
                     lambda: (chat_job_in(prompt, self._questions), pin_in(prompt))
                 )
-                result = await self._host.score(replace(chat_job.job, pin=pin))
+                result = await self._score(chat_job, pin)
             reply = Reply(await asyncio.to_thread(chat_job.reply, result), result.usage.input_tokens)
         except NimbleError as error:
             reply = Reply.of_error(error)
@@ -174,6 +177,15 @@ class Connection:
         else:
             self._state.finish(open_job, reply)
         self._events.announce()
+
+    async def _score(self, chat_job: ChatJob, pin: str | None) -> Result:
+        try:
+            return await self._host.score(replace(chat_job.job, pin=pin))
+        except InvalidJobError as refusal:
+            loaded = self._host.state.loaded
+            if loaded and loaded.info.questions and is_greeting(chat_job.job):
+                return Greeting.describing(loaded.info)
+            raise chat_job.explain(refusal) from None
 
 
 def _loggable(request_id: str) -> str:

@@ -20,11 +20,11 @@ from nimble_worker.core.errors import (
 from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
-from nimble_worker.core.scorer import Health, ModelInfo
+from nimble_worker.core.scorer import Health
 from nimble_worker.core.settings import Settings
-from nimble_worker.fleet.messages import GREETING
 from nimble_worker.fleet.scorer import FleetScorer
 from nimble_worker.paddler.endpoint import Endpoint
+from nimble_worker.paddler.greeting import GREETING, models_in
 
 _MOST_COUNTED_SLOTS = 256
 _NO_DEADLINE = 1e9
@@ -66,13 +66,13 @@ class BatchFleet:
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> Self:
-        """Learns the fingerprint, before any row depends on it."""
+        """Learns the fingerprint and the model's own questions, before any row depends on them."""
         try:
             greeting = await self._through_outages(self._first, GREETING)
         except BaseException:
             await self.close()
             raise
-        self._model, self._pin = ModelInfo(greeting.model, greeting.fingerprint), greeting.fingerprint.id
+        self._model, self._pin = models_in(greeting)[0], greeting.fingerprint.id
         self._watching = asyncio.create_task(self._watch.run())
         return self
 
@@ -87,6 +87,9 @@ class BatchFleet:
         await asyncio.gather(self._first.close(), self._second.close())
 
     async def score(self, job: Job) -> Result:
+        if job.questions == self._model.questions:
+            # They may have more options than a job can list.
+            job = replace(job, questions=())
         async with self._entry:
             if self._watching and self._watching.done():
                 self._watching.result()  # without it, the run would crawl and never say why

@@ -10,6 +10,7 @@ from nimble_worker.batch.table import BINARY_FORMATS, Table, require_library
 from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
+from nimble_worker.core.scorer import ModelInfo
 
 OUTPUT_FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet")
 
@@ -29,12 +30,16 @@ def format_name(given: str | None, path: Path | None) -> str:
 
 
 class OutputFormat:
-    """`lines` writes the output itself, or the journal that `build` makes it from."""
+    """`lines` writes the output itself, or the journal that `build` makes it from.
 
-    def __init__(self, name: str, jobs: RowJobs, *, to_file: bool) -> None:
-        self.name, self._table = name, jobs.table
+    Made before the model is known, it refuses what it can; `for_model` then has the final columns.
+    """
+
+    def __init__(self, name: str, jobs: RowJobs, model: ModelInfo | None = None, *, to_file: bool) -> None:
+        self.name, self._jobs, self._to_file = name, jobs, to_file
+        self.questions = jobs.answered_by(model.questions) if model else jobs.questions
         self.is_built_at_the_end = name in BINARY_FORMATS
-        self._added = flat_columns(jobs.questions)
+        self._added = flat_columns(self.questions, is_trained=bool(model and model.fingerprint.head))
         if jobs.logits and name != "jsonl":
             raise SettingsError("--logits needs JSON Lines as the output")
         columns = jobs.table.columns
@@ -45,11 +50,19 @@ class OutputFormat:
             self.lines = JsonLines(output_names(columns, RowResult.model_fields))
         else:
             with_bom = to_file and _is_from_a_spreadsheet(jobs.table)
-            self.lines = Delimited(columns, jobs.questions, "," if name == "csv" else "\t", with_bom=with_bom)
+            delimiter = "," if name == "csv" else "\t"
+            self.lines = Delimited(columns, self._added, self.questions, delimiter, with_bom=with_bom)
         if name == "xlsx":
             from nimble_worker.batch.writers.excel import check_fits
 
             check_fits(jobs.table, len(self._added))
+
+    def for_model(self, model: ModelInfo) -> "OutputFormat":
+        if self.questions and not model.questions:
+            return self
+        return OutputFormat(self.name, self._jobs, model, to_file=self._to_file)
+
+    def warn_of_renamed_columns(self) -> None:
         for column, renamed in self.lines.names.items():
             if renamed != column:
                 log.warning(f"the input's column {quoted(column)} is written as {quoted(renamed)}")
@@ -59,7 +72,7 @@ class OutputFormat:
             from nimble_worker.batch.writers.excel import write
         else:
             from nimble_worker.batch.writers.parquet import write
-        write(file, self._table, self.lines.names, self._added, map(Journal.read_record, journal))
+        write(file, self._jobs.table, self.lines.names, self._added, map(Journal.read_record, journal))
 
 
 def _is_from_a_spreadsheet(table: Table) -> bool:

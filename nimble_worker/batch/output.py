@@ -20,7 +20,8 @@ from nimble_worker.batch.row_results import Flat, RowResult, Summary
 from nimble_worker.batch.rows import Row
 from nimble_worker.batch.sidecar import START_AGAIN, Sidecar, Work
 from nimble_worker.core.errors import NimbleError, SettingsError
-from nimble_worker.core.result import Fingerprint, Result
+from nimble_worker.core.result import Result
+from nimble_worker.core.scorer import ModelInfo
 
 # None refuses.
 OnExisting = Literal["resume", "overwrite"] | None
@@ -40,10 +41,12 @@ class Output:
     was_finished = can_resume = is_terminal = False
 
     def __init__(self, jobs: RowJobs, format: OutputFormat) -> None:
-        self.jobs, self._format, self._lines = jobs, format, format.lines
-        self.summary = Summary(jobs.questions)
+        self.jobs = jobs
+        self._use(format)
 
-    def begin(self, model: str, fingerprint: Fingerprint) -> None:
+    def begin(self, model: ModelInfo) -> None:
+        self._use(self._format.for_model(model))
+        self._format.warn_of_renamed_columns()
         self._append(self._lines.header)
 
     def write(self, row: Row, outcome: Result | NimbleError) -> None:
@@ -53,6 +56,9 @@ class Output:
 
     def finish(self) -> None:
         pass
+
+    def _use(self, format: OutputFormat) -> None:
+        self._format, self._lines, self.summary = format, format.lines, Summary(format.questions)
 
     def _append(self, record: bytes) -> None:
         raise NotImplementedError
@@ -96,9 +102,12 @@ class FileOutput(Output):
                 raise SettingsError(f"{found} exists; {resume}{START_AGAIN}")
             self._read_existing()
 
-    def begin(self, model: str, fingerprint: Fingerprint) -> None:
+    def begin(self, model: ModelInfo) -> None:
         if self.earlier:
-            self.earlier.require_model(model, fingerprint)
+            self.earlier.require_model(model)
+        else:
+            self._use(self._format.for_model(model))
+        self._format.warn_of_renamed_columns()
         if self.was_finished:
             return
         with self._writing():
@@ -106,7 +115,7 @@ class FileOutput(Output):
                 # In this order, no kill leaves rows beside a sidecar that describes another run's.
                 self._path.unlink(missing_ok=True)
                 self._journal.unlink(missing_ok=True)
-                Sidecar(work=self._work, model=model, fingerprint=fingerprint).write(self._sidecar)
+                Sidecar.of(self._work, model).write(self._sidecar)
             self._file = self._stack.enter_context(self._rows_path.open("ab", buffering=0))
             self._file.truncate(self._size)
         self.can_resume = True
@@ -144,6 +153,7 @@ class FileOutput(Output):
         self.earlier = Sidecar.read(self._sidecar)
         if change := self._work.change_from(self.earlier.work):
             raise SettingsError(f"cannot resume {self._path}: {change}; {START_AGAIN}")
+        self._use(self._format.for_model(self.earlier.info))
         if not self._rows_path.exists():
             self.was_finished = True
             return

@@ -9,12 +9,12 @@ from nimble_worker.batch.concurrency import ConcurrencyLimit
 from nimble_worker.core.logs import log
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.link import Link
-from nimble_worker.fleet.messages import EncodedJob
+from nimble_worker.fleet.messages import EncodedJob, request_of
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management, ManagementError
 from nimble_worker.paddler.prompts import QUEUE_PROBE
 
-_PROBE = EncodedJob.of(QUEUE_PROBE)
+_PROBE = EncodedJob(request_of(QUEUE_PROBE))
 _ALLOWED_WAIT_SECONDS = 0.015
 # The quickest probe shows what the balancer and a worker cost, unless even that one had to queue.
 _MOST_OVERHEAD_SECONDS = 0.02

@@ -1,6 +1,7 @@
 """Makes a job of a row."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from nimble_worker.batch.rows import NoValue, Row, as_json, as_text, at_path, is
 from nimble_worker.batch.table import Table
 from nimble_worker.core.errors import InvalidJobError, NimbleError
 from nimble_worker.core.images import Image, ImageFile, local_images
-from nimble_worker.core.job import Content, Job, Question
+from nimble_worker.core.job import Content, Job, Question, with_threshold
+from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.strict_json import plain_json
 from nimble_worker.core.text_files import user_path
 
@@ -18,6 +20,7 @@ class RowJobs:
     """One text column is the state. Several make it an object, under the names as they were asked for.
 
     With no text column named, it is `text`. An image's path is relative to the table's file.
+    Without `questions`, the model's own are asked.
     """
 
     def __init__(
@@ -28,8 +31,10 @@ class RowJobs:
         image_columns: Sequence[str] = (),
         *,
         logits: bool = False,
+        threshold: float | None = None,
     ) -> None:
-        self.table, self.questions, self.logits = table, tuple(questions), logits
+        self.table, self.questions, self.logits = table, with_threshold(questions, threshold), logits
+        self.threshold = None if questions else threshold
         if not text_columns and (not image_columns or table.find(TEXT_COLUMN)):
             text_columns = [TEXT_COLUMN]
         self._paths = {name: table.field(name, "--text-column") for name in text_columns}
@@ -41,6 +46,13 @@ class RowJobs:
         """What `score_in_order` takes."""
         return ((row, self.job(row)) for row in self.table.rows())
 
+    def answered_by(self, own: Sequence[Question]) -> tuple[Question, ...]:
+        """What a model with these of its own will answer. Refuses once what every row would meet."""
+        questions = with_own_questions(Job("", self.questions), own).questions
+        if self.threshold is None:
+            return questions
+        return tuple(replace(question, threshold=self.threshold) for question in questions)
+
     def job(self, row: Row) -> Job | NimbleError:
         """The row's job, or why it has none."""
         try:
@@ -51,7 +63,7 @@ class RowJobs:
             if not state and not images:
                 empty = next(iter([*self.text_columns.values(), *self.image_columns]))
                 raise InvalidJobError((empty,), "is blank, so there is nothing to classify")
-            return Job(state, self.questions, logits=self.logits, images=images)
+            return Job(state, self.questions, logits=self.logits, images=images, threshold=self.threshold)
         except NimbleError as error:
             return error
 

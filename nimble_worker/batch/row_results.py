@@ -55,10 +55,12 @@ class RowResult(BaseModel):
                 cells[f"{name}_answer"], cells[f"{name}_score"] = int(key), answer.score
             if answer.review is not None:
                 cells[f"{name}_review"] = answer.review
+            if answer.unfamiliar is not None:
+                cells["unfamiliar"] = answer.unfamiliar
         return cells
 
 
-def flat_columns(questions: Sequence[Question]) -> dict[str, type]:
+def flat_columns(questions: Sequence[Question], *, is_trained: bool) -> dict[str, type]:
     """With their types. Each has a suffix, as an export often has a label under the question's own name."""
     columns: dict[str, type] = {}
     for question in questions:
@@ -66,9 +68,9 @@ def flat_columns(questions: Sequence[Question]) -> dict[str, type]:
         if question.kind == "score":
             columns[f"{question.id}_score"] = float
         columns[f"{question.id}_probability"] = columns[f"{question.id}_confidence"] = float
-        if question.threshold is not None:
+        if question.threshold is not None or is_trained:
             columns[f"{question.id}_review"] = bool
-    return columns | {"warnings": str, "error": str}
+    return columns | ({"unfamiliar": bool} if is_trained else {}) | {"warnings": str, "error": str}
 
 
 def output_names(columns: Sequence[str], added: Collection[str]) -> dict[str, str]:
@@ -89,6 +91,7 @@ class Summary:
     rows: int = 0
     errors: int = 0
     warned: int = 0
+    unfamiliar: int = 0
     first_errors: list[str] = field(default_factory=list)
     answers: dict[str, Counter[str]] = field(init=False)
     to_review: Counter[str] = field(default_factory=Counter)
@@ -103,6 +106,7 @@ class Summary:
             self.first_errors = [*self.first_errors, error][:3]
             return
         self.warned += bool(flat.get("warnings"))
+        self.unfamiliar += flat.get("unfamiliar") is True
         for name, counts in self.answers.items():
             counts[str(flat[f"{name}_answer"])] += 1
             self.to_review[name] += flat.get(f"{name}_review") is True

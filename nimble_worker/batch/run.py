@@ -43,8 +43,7 @@ def open_output(
 
 def fill(output: Output, scorer: Scorer, on_row: Callable[[], None] = lambda: None) -> None:
     """Refuses a scorer with another fingerprint than that of the rows already there."""
-    model = model_of(scorer)
-    output.begin(model.name, model.fingerprint)
+    output.begin(model_of(scorer))
     if output.was_finished:
         return
     rows = islice(output.jobs.table.rows(), output.summary.rows, None)

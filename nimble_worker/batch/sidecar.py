@@ -11,7 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.job import documents_of
+from nimble_worker.core.own_questions import OwnQuestions
 from nimble_worker.core.result import Fingerprint
+from nimble_worker.core.scorer import ModelInfo
 
 START_AGAIN = "give --overwrite to start again, or another --output"
 
@@ -28,7 +31,7 @@ class Work(BaseModel):
     @classmethod
     def of(cls, jobs: RowJobs, output_format: str) -> "Work":
         table = jobs.table
-        questions = json.dumps({question.id: question.to_document() for question in jobs.questions})
+        questions = json.dumps(documents_of(jobs.questions) or {"threshold": jobs.threshold})
         columns = {"text_column": list(jobs.text_columns), "image_column": jobs.image_columns}
         return cls(
             input_sha256=table.file.digest,
@@ -56,6 +59,16 @@ class Sidecar(BaseModel):
     work: Work
     model: str
     fingerprint: Fingerprint
+    # They decide the columns, which a resumed run reads before it has a model.
+    own_questions: OwnQuestions = ()
+
+    @classmethod
+    def of(cls, work: Work, model: ModelInfo) -> "Sidecar":
+        return cls(work=work, model=model.name, fingerprint=model.fingerprint, own_questions=model.questions)
+
+    @property
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.model, self.fingerprint, questions=self.own_questions)
 
     @classmethod
     def read(cls, path: Path) -> "Sidecar":
@@ -74,10 +87,13 @@ class Sidecar(BaseModel):
             file.flush()
             os.fsync(file.fileno())
 
-    def require_model(self, model: str, fingerprint: Fingerprint) -> None:
+    def require_model(self, model: ModelInfo) -> None:
+        fingerprint = model.fingerprint
         parts = [name for name, value in fingerprint if value != getattr(self.fingerprint, name)]
+        parts += ["own questions"] * (documents_of(model.questions) != documents_of(self.own_questions))
         if parts:
             raise SettingsError(
                 f"cannot resume: the model has changed, in its {', '.join(parts)}: the run began with "
-                f"{self.model} ({self.fingerprint.id}), and this is {model} ({fingerprint.id}); {START_AGAIN}"
+                f"{self.model} ({self.fingerprint.id}), and this is {model.name} ({fingerprint.id}); "
+                f"{START_AGAIN}"
             )

@@ -23,12 +23,21 @@ from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.prompts.plan import Plan, check_length
 from nimble_worker.store.build import write_graphs
 from nimble_worker.store.cache import cache_root
+from nimble_worker.store.own_questions import own_questions
 from nimble_worker.store.recipe import recipe_for
-from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
+from nimble_worker.store.resolve import device_wanted, finished_folder, open_layout, open_model, target_for
 from nimble_worker.worker.classifier import Classifier
 
 # As wide as Nimble's head.
 _RANDOM_CODES = range(255)
+
+
+def workload_for(settings: ModelSettings, text: TextWorkload, *, is_default: bool) -> TextWorkload:
+    """A model's own questions take the place of the default set."""
+    if settings.model is None or not own_questions(settings):
+        return text
+    canary = open_layout(settings).canary
+    return TextWorkload(() if is_default else text.questions, text.words, canary.images if canary else ())
 
 
 @dataclass(frozen=True)

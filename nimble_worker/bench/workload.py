@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.images import Image
 from nimble_worker.core.job import Job, Question
 from nimble_worker.prompts.plan import Plan, Tokens, Tree
 
@@ -23,14 +24,20 @@ _TOKEN_IDS = range(10, 100)
 
 @dataclass(frozen=True)
 class TextWorkload:
+    """Without `questions` it asks the model's own. `images` are for a model that reads no text."""
+
     questions: tuple[Question, ...]
     words: int
+    images: tuple[Image, ...] = ()
 
     def __str__(self) -> str:
         count = len(self.questions)
-        return f"a text of {self.words} words, {count} question{'s' * (count > 1)}"
+        asked = f"{count} question{'s' * (count > 1)}" if count else "the model's own questions"
+        return f"{'an image' if self.images else f'a text of {self.words} words'}, {asked}"
 
     def job(self, number: int) -> Job:
+        if self.images:
+            return Job("", self.questions, images=self.images)
         words = random.Random(number).choices(_WORDS.split(), k=self.words)
         # The number comes first, so that a server's prefix cache gains nothing from earlier jobs.
         return Job(f"{number}: {' '.join(words)}.", self.questions)

@@ -1,9 +1,9 @@
 """A chat request as a job, and the job's result as the assistant's reply.
 
 With a schema, the whole conversation is read, and the reply is an object valid under it.
-Without one, the last user message is a job or a text for the default questions, and the reply
-is the result. Chat clients add greetings and system prompts of their own, which would move
-those answers; so other messages are not read, and the result's warnings say so.
+Without one, the last user message is a job, or a text for the default questions or the model's
+own, and the reply is the result. Chat clients add greetings and system prompts, which would
+move those answers; so other messages are not read, and the result's warnings say so.
 """
 
 import hashlib
@@ -23,11 +23,20 @@ _NOT_READ = "is neither text nor an image, which are all that the models here re
 
 @dataclass(frozen=True)
 class ChatJob:
+    """`unasked` is the refusal of a plain text, if the model turns out to have no questions of its own."""
+
     job: Job
     schema: SchemaQuestions | None = None
     warnings: tuple[str, ...] = ()
+    unasked: InvalidJobError | None = None
+
+    def explain(self, refusal: InvalidJobError) -> InvalidJobError:
+        """In terms of what the client sent."""
+        return self.unasked if self.unasked and refusal.location == ("questions",) else refusal
 
     def with_warnings(self, result: Result) -> Result:
+        if not self.warnings:
+            return result
         return result.model_copy(update={"warnings": (*result.warnings, *self.warnings)})
 
     def reply(self, result: Result) -> str:
@@ -76,28 +85,33 @@ def chat_job_from(
             "is an image outside the last user message, which alone is read; move it there, or give a schema",
         )
     unread = f"only the last user message was read, not the other {len(nonblank) - 1}"
-    job = _job(text, images, questions, at)
-    return ChatJob(job, warnings=(f"messages: {unread}",) if len(nonblank) > 1 else ())
+    chat = _chat_job(text, images, questions, at)
+    return replace(chat, warnings=(f"messages: {unread}",)) if len(nonblank) > 1 else chat
 
 
-def _job(text: str, images: tuple[Image, ...], questions: Sequence[Question] | None, at: Location) -> Job:
-    is_object = text.lstrip("\ufeff \t\r\n").startswith("{")
+def is_object(text: str) -> bool:
+    return text.lstrip("\ufeff \t\r\n").startswith("{")
+
+
+def _chat_job(
+    text: str, images: tuple[Image, ...], questions: Sequence[Question] | None, at: Location
+) -> ChatJob:
     # A job with a typo in it must be refused, not scored as if it were prose.
-    if is_object and (not questions or "questions" in _keys(text)):
-        return parse_job(text, images)
-    if not questions:
-        raise InvalidJobError(
-            at,
-            f"is {'plain text' if text.strip() else 'only an image'}, and there is nothing to ask about it: "
-            "send a JSON job or a JSON schema, or start the worker with --questions",
-        )
+    if is_object(text) and (not questions or "questions" in _keys(text)):
+        return ChatJob(parse_job(text, images))
     check_size(len(text), at)
-    return Job(text if text.strip() else "", tuple(questions), images=images)
+    unasked = InvalidJobError(
+        at,
+        f"is {'plain text' if text.strip() else 'only an image'}, and there is nothing to ask about it: "
+        "send a JSON job or a JSON schema, or start the worker with --questions",
+    )
+    job = Job(text if text.strip() else "", tuple(questions or ()), images=images)
+    return ChatJob(job, unasked=None if questions else unasked)
 
 
 def _keys(text: str) -> set[str]:
     """The keys of the JSON object in `text`; for a broken one, those of a job's that it seems to have."""
-    if not text.lstrip("\ufeff \t\r\n").startswith("{"):
+    if not is_object(text):
         return set()
     try:
         return set(parse_json(text))

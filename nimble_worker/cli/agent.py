@@ -24,7 +24,9 @@ def agent(
     settings: "Settings",
     slots: int | None = flag("N", "Jobs to accept at once. Default: one more than --lanes."),
     name: str | None = flag(None, "This agent's name in Paddler. Default: the host's."),
-    questions: str | None = flag("SET|FILE", "What to ask of a plain-text prompt.", "--questions", "-q"),
+    questions: str | None = flag(
+        "SET|FILE", "What to ask of a plain-text prompt. Default: the model's own.", "--questions", "-q"
+    ),
     job_deadline_seconds: float | None = JOB_DEADLINE,
     drain_grace_seconds: float | None = flag(
         "SECONDS", "How long open jobs have after SIGTERM. Default: 25."

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from nimble_worker.cli.options import FileFlags, FleetFlags, Questions, flag, switch, with_settings
+from nimble_worker.cli.asking import check_threshold, local_questions, questions_needed
+from nimble_worker.cli.options import FileFlags, FleetFlags, Questions, Threshold, flag, switch, with_settings
 from nimble_worker.core.errors import FingerprintMismatchError, NimbleError, SettingsError
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def batch(
         help="CSV, TSV, Excel, Parquet, JSON, JSON Lines, lines of text, or - for standard input.",
     ),
     questions: Questions = None,
+    threshold: Threshold = None,
     target: str | None = flag(
         "FILE", ".jsonl, .csv, .tsv, .xlsx or .parquet. Default: standard output.", "--output", "-o"
     ),
@@ -39,16 +41,17 @@ def batch(
     from nimble_worker.batch.run import open_output
     from nimble_worker.batch.table import open_table
     from nimble_worker.cli.batch_summary import print_summary
-    from nimble_worker.core.question_sets import BUILT_IN, load_questions
+    from nimble_worker.core.question_sets import load_questions
 
-    if settings.questions is None:
-        raise SettingsError(f"--questions is needed: {', '.join(BUILT_IN)}, or a file")
+    check_threshold(threshold)
+    if not (settings.questions or settings.balancer or local_questions(settings)):
+        raise questions_needed()
     if resume and overwrite:
         raise SettingsError("give --resume or --overwrite, not both")
-    question_set = load_questions(settings.questions)
+    question_set = load_questions(settings.questions) if settings.questions else ()
     texts, images = file.text_columns or [], file.image_columns or []
     with open_table(source, file.read_options(), [*texts, *images]) as table:
-        jobs = RowJobs(table, question_set, texts, images, logits=logits)
+        jobs = RowJobs(table, question_set, texts, images, logits=logits, threshold=threshold)
         on_existing: OnExisting = "resume" if resume else "overwrite" if overwrite else None
         with open_output(jobs, target, output_format, on_existing) as output:
             try:
@@ -61,7 +64,7 @@ def batch(
                     raise typer.Exit(INTERRUPTED) from None
                 raise
     if output.summary.rows or not output.was_finished:
-        print_summary(output.summary, table.blank)
+        print_summary(output.summary, table.blank, ranked=not question_set)
     print(footer, file=sys.stderr)
     if output.summary.errors and not output.was_finished:
         raise typer.Exit(SOME_ROWS_FAILED)
@@ -104,6 +107,8 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
                 f"cannot resume: the fleet's model has changed ({error}); {START_AGAIN}"
             ) from error
         model, started = model_of(scorer), time.perf_counter()
+        if not (output.jobs.questions or model.questions):
+            raise questions_needed()
         with row_progress(output.jobs.table.total, kept, shown=not output.is_terminal) as advance:
             fill(output, scorer, advance)
         rate = (output.summary.rows - kept) / (time.perf_counter() - started)

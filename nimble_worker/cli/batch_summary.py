@@ -13,7 +13,8 @@ _MAX_ANSWERS_SHOWN = 8
 _MAX_SHOWN_LENGTH = 40
 
 
-def print_summary(summary: Summary, blank: int) -> None:
+def print_summary(summary: Summary, blank: int, *, ranked: bool = False) -> None:
+    """`ranked` is for a model's own questions, which may be a yes or no for each of a thousand tags."""
     console = Console(stderr=True, highlight=False)
     answered = summary.rows - summary.errors
     if answered:
@@ -22,17 +23,32 @@ def print_summary(summary: Summary, blank: int) -> None:
             table.add_column(heading, overflow="fold")
         for heading in ("rows", "share"):
             table.add_column(heading, justify="right", no_wrap=True)
+        left_out = _rare_tags(summary) if ranked else set()
         for question in summary.questions:
+            if question.id in left_out:
+                continue
             name = Text(printable(question.id), "bold")
             for label, count in _counts(question, summary):
                 table.add_row(name, label, f"{count:,}", f"{count / answered:.1%}")
                 name = Text()
+        if left_out:
+            table.add_row(Text(f"({len(left_out)} more)", "dim"))
         console.print(table)
     for error in summary.first_errors:
         console.print(Text(printable(error), "red"), soft_wrap=True)
-    parts = {"failed": summary.errors, "with a warning": summary.warned, "skipped as blank": blank}
+    parts = {
+        "unfamiliar": summary.unfamiliar,
+        "failed": summary.errors,
+        "with a warning": summary.warned,
+        "skipped as blank": blank,
+    }
     others = "".join(f", {count:,} {what}" for what, count in parts.items() if count)
     console.print(f"{answered:,} row{'s' * (answered != 1)} answered{others}", soft_wrap=True)
+
+
+def _rare_tags(summary: Summary) -> set[str]:
+    tags = [question.id for question in summary.questions if question.kind == "noul"]
+    return set(sorted(tags, key=lambda name: -summary.answers[name]["yes"])[_MAX_ANSWERS_SHOWN:])
 
 
 def _counts(question: Question, summary: Summary) -> list[tuple[Text, int]]:

@@ -32,7 +32,7 @@ def bench(
 ) -> None:
     """Measure latency, throughput and memory, on this machine or of a server."""
     from nimble_worker.bench.loads import Loads
-    from nimble_worker.bench.local import LocalSubject
+    from nimble_worker.bench.local import LocalSubject, workload_for
     from nimble_worker.bench.remote import RemoteSubject
     from nimble_worker.bench.report import measure_local, measure_remote
     from nimble_worker.bench.statistics import Demand
@@ -51,10 +51,18 @@ def bench(
     text = TextWorkload(load_questions(question_set or "triage"), words)
     if url:
         server = RemoteSubject(url, text, settings.model, os.environ.get("TYPESAFE_API_KEY"))
+        if not question_set and server.has_own_questions():
+            server.workload = TextWorkload((), words)
         with phase_progress() as on_step:
-            report = measure_remote(server, str(text), Loads(seconds, jobs, on_step, clients or 8), demand)
+            report = measure_remote(
+                server, str(server.workload), Loads(seconds, jobs, on_step, clients or 8), demand
+            )
     else:
-        workload = TokenWorkload.parse(shape or TRIAGE_SHAPE) if shape or random_weights else text
+        workload = (
+            TokenWorkload.parse(shape or TRIAGE_SHAPE)
+            if shape or random_weights
+            else workload_for(settings, text, is_default=not question_set)
+        )
         subject = LocalSubject(settings, workload)
         with ExitStack() as stack:
             with loading_progress() as on_progress:

@@ -33,7 +33,7 @@ def calibrate(
     output = user_path(output)
     if check_output(output, "--output", [*dataset.files, settings.questions]) and not overwrite:
         raise SettingsError(f"--output: {output} exists; --overwrite replaces it")
-    labelled = read_rows(settings, dataset)
+    labelled = read_rows(settings, dataset, fleet.max_wait)
     calibrating.check_enough(labelled)
 
     origin = None if settings.balancer else origin_of(settings)

@@ -1,7 +1,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nimble_worker.cli.options import AsJson, JobFlags, switch, with_settings
+from nimble_worker.cli.asking import check_threshold
+from nimble_worker.cli.options import AsJson, JobFlags, Threshold, switch, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
@@ -11,13 +12,15 @@ if TYPE_CHECKING:
 def classify(
     settings: "Settings",
     given: JobFlags,
+    threshold: Threshold = None,
     as_json: AsJson = False,
     logits: bool = switch("--logits", "Add each option's raw logit to the JSON."),
 ) -> None:
     """Answer questions about a text or images, on this machine."""
     from nimble_worker.cli.inputs import read_job
 
-    job = read_job(given)
+    check_threshold(threshold)
+    job = read_job(given, settings).with_threshold(threshold)
 
     from nimble_worker.cli.progress import loading_progress
     from nimble_worker.cli.table import print_result
@@ -31,4 +34,4 @@ def classify(
     if as_json or logits:
         print(result.to_json(indent=2))
     else:
-        print_result(result)
+        print_result(result, ranked=not job.questions)

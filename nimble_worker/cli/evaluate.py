@@ -41,7 +41,7 @@ def evaluate(
     sides = both_sides(settings, against) if against else [settings]
     calibrations = [side.calibration for side in sides if side.calibration and not side.balancer]
     report = checked_report(report, [*dataset.files, settings.questions, *calibrations])
-    labelled = read_rows(settings, dataset)
+    labelled = read_rows(settings, dataset, fleet.max_wait)
     for calibration in calibrations:
         labelled.notes.extend(cautions(user_path(calibration), labelled))
     if settings.balancer and settings.calibration:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from nimble_worker.cli.asking import local_questions
 from nimble_worker.cli.options import LabelledFileFlags
 
 if TYPE_CHECKING:
@@ -11,12 +12,10 @@ if TYPE_CHECKING:
     from nimble_worker.evaluation.runs import Labelled, Run
 
 
-def read_rows(settings: "Settings", dataset: LabelledFileFlags) -> "Labelled":
-    from nimble_worker.core.question_sets import load_questions
+def read_rows(settings: "Settings", dataset: LabelledFileFlags, max_wait: float | None) -> "Labelled":
     from nimble_worker.evaluation.reading import read_labelled
 
-    questions = load_questions(settings.questions) if settings.questions else ()
-    return read_labelled(dataset.files, dataset_options(dataset, questions))
+    return read_labelled(dataset.files, dataset_options(dataset, _questions(settings, max_wait)))
 
 
 def dataset_options(dataset: LabelledFileFlags, questions: tuple["Question", ...]) -> "DatasetOptions":
@@ -31,6 +30,19 @@ def dataset_options(dataset: LabelledFileFlags, questions: tuple["Question", ...
         tags_columns=dataset.tags_columns or (),
         options=dataset.read_options(),
     )
+
+
+def _questions(settings: "Settings", max_wait: float | None) -> tuple["Question", ...]:
+    """Those named, or else the model's own. They are needed before any label can be read."""
+    from nimble_worker.batch.scoring import model_of, open_scorer
+    from nimble_worker.core.question_sets import load_questions
+
+    if settings.questions:
+        return load_questions(settings.questions)
+    if not settings.balancer:
+        return local_questions(settings)
+    with open_scorer(settings, max_wait_seconds=max_wait) as fleet:
+        return model_of(fleet).questions
 
 
 def run_with(settings: "Settings", labelled: "Labelled", max_wait: float | None) -> "Run":

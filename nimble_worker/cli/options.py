@@ -22,7 +22,15 @@ Command = Callable[..., None]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Questions = Annotated[
     str | None,
-    Option("--questions", "-q", metavar="SET|FILE", help="triage, moderation, sentiment, or a JSON file."),
+    Option(
+        "--questions",
+        "-q",
+        metavar="SET|FILE",
+        help="triage, moderation, sentiment, or a JSON file. Default: the model's own.",
+    ),
+]
+Threshold = Annotated[
+    float | None, Option(metavar="0..1", help="Mark answers with a lower confidence for review.")
 ]
 
 

@@ -16,14 +16,21 @@ def prompt(
     as_json: AsJson = False,
 ) -> None:
     """Print what the model would read for each question. Needs no weights."""
+    from nimble_worker.cli.asking import local_questions
     from nimble_worker.cli.inputs import read_job
+    from nimble_worker.core.own_questions import with_own_questions
+    from nimble_worker.prompts.plan import Embedder
     from nimble_worker.store.resolve import open_layout
 
-    job = read_job(given)
-    rows = open_layout(settings, tokenizer).prompts(job)
+    job, layout = read_job(given, settings), open_layout(settings, tokenizer)
+    own = local_questions(settings) if isinstance(layout, Embedder) else layout.questions
+    job = with_own_questions(job, own)
+    # A model with questions of its own reads the job once, for all of them.
+    rows = layout.prompts(job)[: 1 if own else None]
+    titles = ["every question"] if own else [question.id for question in job.questions]
     if as_json:
         print_json({"prompts": [row for row, _ in rows], "token_ids": [ids for _, ids in rows]}, indent=None)
         return
-    for question, (row, ids) in zip(job.questions, rows, strict=True):
-        print(f"--- {printable(question.id)} ({len(ids)} tokens)")
+    for title, (row, ids) in zip(titles, rows, strict=True):
+        print(f"--- {printable(title)} ({len(ids)} tokens)")
         print(*map(printable, row.split("\n")), sep="\n")

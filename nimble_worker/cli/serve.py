@@ -26,7 +26,9 @@ def serve(
     outage_seconds: float | None = flag(
         "SECONDS", "How long jobs wait for a fleet that is down. Default: 15."
     ),
-    questions: str | None = flag("SET|FILE", "What to ask of a plain chat message.", "--questions", "-q"),
+    questions: str | None = flag(
+        "SET|FILE", "What to ask of a plain chat message. Default: the model's own.", "--questions", "-q"
+    ),
     max_queue: int | None = flag("N", "Jobs that may wait; more are refused. Default: 128."),
     job_deadline_seconds: float | None = JOB_DEADLINE,
     api_key: str | None = _access("KEY", "The key that clients must send. Other users can see a flag."),

@@ -13,16 +13,22 @@ _BAR_WIDTH = 20
 _MOST_OPTIONS_SHOWN = 8
 
 
-def print_result(result: Result) -> None:
+def print_result(result: Result, *, ranked: bool = False) -> None:
+    """`ranked` is for a model's own questions: their order means nothing, and there may be thousands."""
     console = Console(highlight=False)
     full, empty = ("█", "░") if console.encoding.startswith("utf") else ("#", ".")
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("question", "answer", "option"):
         table.add_column(heading, overflow="fold")
     table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
+    left_out = _unlikely_tags(result) if ranked else set()
     for question, answer in result.answers.items():
+        if question in left_out:
+            continue
         chosen, options = _answer_and_options(answer)
         shown, likeliest = _likeliest(options), max(probability for _, probability in options)
+        if ranked and isinstance(answer, ChoiceAnswer):
+            shown.sort(key=lambda option: -option[1])
         first_columns = [Text(printable(question), "bold"), Text(printable(chosen), "bold green")]
         if answer.review:
             first_columns[1] = Text.assemble((printable(chosen), "bold yellow"), (" (review)", "yellow"))
@@ -37,11 +43,22 @@ def print_result(result: Result) -> None:
             first_columns = [Text(), Text()]
         if len(shown) < len(options):
             table.add_row("", "", Text(f"and {len(options) - len(shown)} more", "dim"))
+    if left_out:
+        table.add_row(Text(f"and {len(left_out)} more", "dim"), Text("no", "dim"))
     console.print(table)
+    if any(answer.unfamiliar for answer in result.answers.values()):
+        console.print(Text("unfamiliar: this is unlike the rows that the model was trained on", "yellow"))
     footer = f"{result.model}, {result.usage.input_tokens} tokens, fingerprint {result.fingerprint.id}"
     console.print(Text(printable(footer), "dim"))
     for warning in result.warnings:
         console.print(Text(printable(f"warning: {warning}"), "yellow"))
+
+
+def _unlikely_tags(result: Result) -> set[str]:
+    """The questions answered no, but for the likeliest few."""
+    tags = {name: answer.noul for name, answer in result.answers.items() if isinstance(answer, NoulAnswer)}
+    rest = sorted(tags, key=lambda name: -tags[name])[_MOST_OPTIONS_SHOWN:]
+    return {name for name in rest if tags[name] <= 0.5}
 
 
 def _answer_and_options(answer: Answer) -> tuple[str, list[tuple[str, float]]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import ScoringError
@@ -20,12 +21,7 @@ def answer_job(
                 "its weights are damaged, or this job overflows the precision in use"
             )
     rows = zip(job.questions, logits, calibration.probabilities(job.questions, logits), strict=True)
-    return {
-        question.id: _reviewed(
-            _answer(question, row, probabilities, job.logits), question.threshold, is_unfamiliar
-        )
-        for question, row, probabilities in rows
-    }
+    return {question.id: _answer(job, question, row, shares, is_unfamiliar) for question, row, shares in rows}
 
 
 def confidence_of(answer: Answer) -> float:
@@ -50,37 +46,45 @@ def probabilities_of(answer: Answer) -> dict[str, float]:
 
 def likeliest(answer: Answer) -> str:
     """The option's key. A tie goes to the first, which for yes or no is no."""
+    if isinstance(answer, ChoiceAnswer):
+        return answer.choice
     probabilities = probabilities_of(answer)
     return max(probabilities, key=probabilities.__getitem__)
 
 
-def _reviewed(answer: Answer, threshold: float | None, is_unfamiliar: bool | None) -> Answer:
-    if threshold is None and is_unfamiliar is None:
-        return answer
-    review = bool(is_unfamiliar) or confidence_of(answer) < (threshold or 0)
-    return answer.model_copy(update={"review": review, "unfamiliar": is_unfamiliar})
-
-
-def _answer(question: Question, logits: Sequence[float], probabilities: Sequence[float], raw: bool) -> Answer:
+def _answer(
+    job: Job,
+    question: Question,
+    logits: Sequence[float],
+    probabilities: Sequence[float],
+    is_unfamiliar: bool | None,
+) -> Answer:
     keys = [option.key for option in question.options]
     by_key = dict(zip(keys, probabilities, strict=True))
-    raw_logits = dict(zip(keys, logits, strict=True)) if raw else None
+    threshold = question.threshold if job.threshold is None else job.threshold
+
+    def additions(confidence: float) -> dict[str, Any]:
+        return {
+            "logits": dict(zip(keys, logits, strict=True)) if job.logits else None,
+            "review": is_unfamiliar if threshold is None else is_unfamiliar or confidence < threshold,
+            "unfamiliar": is_unfamiliar,
+        }
+
     if question.kind == "noul":
-        return NoulAnswer(noul=by_key["true"], logits=raw_logits)
+        return NoulAnswer(noul=by_key["true"], **additions(abs(2 * by_key["true"] - 1)))
     best = probabilities.index(max(probabilities))
     if question.kind == "choice":
+        confidence = _choice_confidence(probabilities, best)
         return ChoiceAnswer(
-            choice=keys[best],
-            confidence=_choice_confidence(probabilities, best),
-            probabilities=by_key,
-            logits=raw_logits,
+            choice=keys[best], confidence=confidence, probabilities=by_key, **additions(confidence)
         )
+    confidence = _score_confidence(probabilities, best)
     return ScoreAnswer(
         score=math.fsum(level * probability for level, probability in enumerate(probabilities)),
-        confidence=_score_confidence(probabilities, best),
+        confidence=confidence,
         legend={option.key: option.description for option in question.options},
         probabilities=by_key,
-        logits=raw_logits,
+        **additions(confidence),
     )
 
 

@@ -23,13 +23,19 @@ class BlockingClassifier(ABC):
     def close(self) -> None: ...
 
     def classify(
-        self, state: Content, questions: Questions, *, images: Sequence[ImageFile] = (), logits: bool = False
+        self,
+        state: Content,
+        questions: Questions | None = None,
+        *,
+        images: Sequence[ImageFile] = (),
+        logits: bool = False,
+        threshold: float | None = None,
     ) -> Result:
         """`questions` maps ids to questions, or names a built-in set or a file that does.
 
-        `images` are paths, which are read here, or files' bytes.
+        Without it, the model's own are asked. `images` are paths, which are read here, or files' bytes.
         """
-        return wait_for(self.submit(job_asking(state, questions, images, logits)))
+        return wait_for(self.submit(job_asking(state, questions, images, logits, threshold)))
 
     def __enter__(self) -> Self:
         return self
@@ -38,8 +44,15 @@ class BlockingClassifier(ABC):
         self.close()
 
 
-def job_asking(state: Content, questions: Questions, images: Sequence[ImageFile], logits: bool) -> Job:
-    document = {"state": state, "questions": questions_document(questions), "logits": logits}
+def job_asking(
+    state: Content,
+    questions: Questions | None,
+    images: Sequence[ImageFile],
+    logits: bool,
+    threshold: float | None,
+) -> Job:
+    asked = None if questions is None else questions_document(questions)
+    document = {"state": state, "questions": asked, "logits": logits, "threshold": threshold}
     return job_from(document, local_images(images))
 
 

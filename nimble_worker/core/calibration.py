@@ -34,10 +34,12 @@ class Calibration:
     """A temperature per kind of question; a key such as "choice:3-5" overrides it for that size.
 
     `question_sets` overrides both. It holds adjustments by `set_digest`, then by question id.
+    `by_id` is for a model with questions of its own, whose answer to one depends on no other.
     """
 
     temperatures: Mapping[str, float] = field(default_factory=dict)
     question_sets: Mapping[str, Mapping[str, Adjustment]] = field(default_factory=dict)
+    by_id: bool = False
 
     @classmethod
     def uniform(cls, temperature: float) -> "Calibration":
@@ -64,11 +66,16 @@ class Calibration:
         self, questions: Sequence[Question], logits: Sequence[Sequence[float]]
     ) -> list[list[float]]:
         """A row for each of a job's questions."""
-        fitted = self.question_sets.get(set_digest(questions), {}) if self.question_sets else {}
+        fitted = self._fitted(questions) if self.question_sets else {}
         return [
             (fitted.get(question.id) or self._general(question)).shares(question, row)
             for question, row in zip(questions, logits, strict=True)
         ]
+
+    def _fitted(self, questions: Sequence[Question]) -> Mapping[str, Adjustment]:
+        if self.by_id:
+            return {name: each for fitted in self.question_sets.values() for name, each in fitted.items()}
+        return self.question_sets.get(set_digest(questions), {})
 
     def _general(self, question: Question) -> Adjustment:
         of_kind = self.temperatures.get(question.kind, 1.0)

@@ -51,6 +51,8 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """Without `questions` it asks the model's own. Only then has it a `threshold`, which outranks theirs."""
+
     state: Content
     questions: tuple[Question, ...]
     model: str | None = None
@@ -60,10 +62,21 @@ class Job:
     # No part of its document: the only fingerprint that may answer, and a limit below the model's own.
     pin: str | None = None
     max_prompt_tokens: int | None = None
+    threshold: float | None = None
+
+    def with_threshold(self, default: float | None) -> "Job":
+        """`default` is for the questions to which the job gives none."""
+        if default is None or self.threshold is not None:
+            return self
+        if self.questions:
+            return replace(self, questions=with_threshold(self.questions, default))
+        return replace(self, threshold=default)
 
     def to_document(self) -> dict[str, Any]:
-        questions = {question.id: question.to_document() for question in self.questions}
-        document = {"model": self.model, "state": self.state, "questions": questions, "logits": self.logits}
+        asked = {"questions": documents_of(self.questions)} if self.questions else {}
+        document: dict[str, Any] = {"model": self.model, "state": self.state, **asked, "logits": self.logits}
+        if self.threshold is not None:
+            document["threshold"] = self.threshold
         listed = [image.to_base64() for image in self.images if image.placeholder is None]
         assets = {
             image.placeholder: {"type": "image", "data_base64": image.to_base64()}
@@ -71,6 +84,10 @@ class Job:
             if image.placeholder is not None
         }
         return document | ({"images": listed} if listed else {}) | ({"assets": assets} if assets else {})
+
+
+def documents_of(questions: Sequence[Question]) -> dict[str, Any]:
+    return {question.id: question.to_document() for question in questions}
 
 
 def parse_job(
@@ -131,7 +148,8 @@ def is_wrapped(document: object) -> bool:
 def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) -> Job:
     job = job_schema.Job.checked(document, beside)
     images = within_limits(chain(beside, _images(job, parts)))
-    return Job(job.state, _questions(job), job.model, bool(job.logits), images)
+    threshold = None if job.questions else job.threshold
+    return Job(job.state, _questions(job), job.model, bool(job.logits), images, threshold=threshold)
 
 
 def _questions(document: job_schema.Job | job_schema.QuestionSet) -> tuple[Question, ...]:
@@ -139,7 +157,7 @@ def _questions(document: job_schema.Job | job_schema.QuestionSet) -> tuple[Quest
         Question(
             name, body.type, body.instructions, tuple(starmap(Option, body.options().items())), body.threshold
         )
-        for name, body in document.questions.items()
+        for name, body in (document.questions or {}).items()
     ]
     return with_threshold(questions, document.threshold)
 

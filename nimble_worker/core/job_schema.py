@@ -37,7 +37,7 @@ def _counted(items: str, owner: str, most: int) -> BeforeValidator:
     )
 
 
-def _threshold(value: object) -> float:
+def checked_threshold(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError("must be a number from 0 to 1, such as 0.8, without quotes")
     if not 0 <= value <= 1:
@@ -50,7 +50,7 @@ _IS_CONTENT = must_be(str | dict | list, "a string, an object or an array")
 _Content = Annotated[str | dict[str, Any] | list[Any], _IS_CONTENT]
 _NonEmpty = Annotated[str, Field(min_length=1)]
 _Wording = Annotated[_NonEmpty | dict[str, Any] | list[Any], _IS_CONTENT, rule(_has_text, "is blank")]
-_Threshold = Annotated[float, Field(ge=0, le=1), BeforeValidator(_threshold)]
+_Threshold = Annotated[float, Field(ge=0, le=1), BeforeValidator(checked_threshold)]
 SharedThreshold = Annotated[
     _Threshold | None, Field(description="For the questions that have none of their own.")
 ]
@@ -212,7 +212,9 @@ class Job(Document, json_schema_extra={"anyOf": _STATE_OR_IMAGES, "examples": [_
     state: Any = Field(
         None, validate_default=True, description="Needed, and not blank, unless there is an image."
     )
-    questions: _Questions
+    questions: _Questions | None = Field(
+        None, description="Needed, unless the model has its own, which /v1/models then lists."
+    )
     threshold: SharedThreshold = None
 
     @field_validator("state", mode="plain", json_schema_input_type=_Content | None)

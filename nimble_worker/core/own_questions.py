@@ -1,26 +1,103 @@
-"""Which questions a job asks of a model that may have questions of its own."""
+"""The questions of a model that answers no others: a fine-tuned classifier's, or a trained task's."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice, starmap
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.job import Job, Question
+from nimble_worker.core.job import Job, Kind, Option, Question, documents_of
+
+NEEDS_TRAINING = (
+    "is an encoder with no labels of its own, and answers no question; "
+    "run `nimble-worker train` on labelled rows, and name its output as the model"
+)
+_MOST_NAMED = 8
+_LONGEST_NAME = 48
 
 
 def with_own_questions(job: Job, own: Sequence[Question]) -> Job:
-    """A job without questions asks all of `own`. A model that has any answers no others."""
+    """A job without questions asks all of `own`. One that names some gets them as the model has them."""
     if not job.questions:
         if not own:
-            raise InvalidJobError(("questions",), "is missing, and this model has none of its own")
-        return replace(job, questions=tuple(own))
-    known = {question.id: _shape(question) for question in own}
-    for question in job.questions if own else ():
-        if known.get(question.id) != _shape(question):
             raise InvalidJobError(
-                ("questions", question.id), "is not one that this model answers; leave questions out"
+                ("questions",),
+                "is missing or null; it must be an object that maps ids to questions, "
+                "as this model has none of its own",
             )
-    return job
+        return replace(job, questions=tuple(own))
+    if not own or job.questions is own:
+        return job
+    by_id = {question.id: question for question in own}
+    return replace(job, questions=tuple(_as_known(asked, by_id) for asked in job.questions))
 
 
-def _shape(question: Question) -> tuple[str, list[str]]:
-    return question.kind, [option.key for option in question.options]
+def _as_known(asked: Question, by_id: dict[str, Question]) -> Question:
+    known = by_id.get(asked.id)
+    if known is None:
+        difference = "is not one of this model's questions"
+    elif not (difference := _difference(asked, known)):
+        return known if asked.threshold is None else replace(known, threshold=asked.threshold)
+    remedy = f"it answers only {named(by_id)}, so leave questions out"
+    raise InvalidJobError(("questions", asked.id), f"{difference}; {remedy}")
+
+
+def _difference(asked: Question, known: Question) -> str:
+    """Such a model reads no wording, and only a score's options have an order."""
+    if asked.kind != known.kind:
+        return f"is a {asked.kind}, and this model's is a {known.kind}"
+    if asked.options is known.options:
+        return ""
+    if asked.kind == "score":
+        levels = [option.description for option in known.options]
+        is_same = levels == [option.description for option in asked.options]
+        return "" if is_same else f"has other levels than this model's, which are {named(levels)}"
+    given, has = (dict.fromkeys(option.key for option in each.options) for each in (asked, known))
+    if unknown := [key for key in given if key not in has]:
+        return f"has options that this model lacks ({named(unknown)}; its own are {named(has)})"
+    missing = [key for key in has if key not in given]
+    return f"lacks options that this model has ({named(missing)})" if missing else ""
+
+
+def named(names: Collection[object]) -> str:
+    """Clipped and escaped, so that a message is short, and safe to print."""
+    shown = ", ".join(json.dumps(str(name)[:_LONGEST_NAME]) for name in islice(names, _MOST_NAMED))
+    return shown + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+
+
+class OwnQuestion(BaseModel):
+    """As in a job, but with no limit on its options."""
+
+    type: Kind
+    instructions: Any = None
+    criteria: dict[str, Any] | list[Any]
+    threshold: float | None = None
+
+
+_DOCUMENTS = TypeAdapter(dict[str, OwnQuestion])
+
+
+def _read(documents: object) -> tuple[Question, ...]:
+    if isinstance(documents, tuple):
+        return documents
+    return tuple(starmap(_question, _DOCUMENTS.validate_python(documents).items()))
+
+
+def _question(name: str, body: OwnQuestion) -> Question:
+    pairs = body.criteria.items() if isinstance(body.criteria, dict) else enumerate(body.criteria)
+    options = tuple(Option(str(key), description) for key, description in pairs)
+    return Question(name, body.type, body.instructions, options, body.threshold)
+
+
+# A field that is written as a job's `questions` are, and left out when there are none.
+OwnQuestions = Annotated[
+    tuple[Question, ...],
+    PlainValidator(_read),
+    PlainSerializer(documents_of),
+    Field(
+        exclude_if=lambda questions: not questions, description="The model's own, if it answers no others."
+    ),
+]

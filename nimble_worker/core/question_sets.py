@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nimble_worker.core.errors import InvalidJobError, SettingsError
-from nimble_worker.core.job import Question, is_wrapped, questions_from
+from nimble_worker.core.job import Question, documents_of, is_wrapped, questions_from
 from nimble_worker.core.strict_json import parse_json, plain_json
 from nimble_worker.core.text_files import read_text, user_path
 
@@ -38,4 +38,4 @@ def questions_document(questions: Mapping[str, Any] | str | os.PathLike[str]) ->
         found = questions_from(plain_json(questions))
     else:
         return questions
-    return {question.id: question.to_document() for question in found}
+    return documents_of(found)

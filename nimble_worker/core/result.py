@@ -19,7 +19,7 @@ Review = Annotated[
     bool | None,
     Field(
         exclude_if=lambda review: review is None,
-        description="Whether the confidence is under the question's threshold, when it has one.",
+        description="Whether the confidence is under the question's threshold, or the input is unfamiliar.",
     ),
 ]
 Unfamiliar = Annotated[

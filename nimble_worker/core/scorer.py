@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nimble_worker.core.job import Job
+from nimble_worker.core.job import Job, Question
 from nimble_worker.core.result import Fingerprint, Result
 
 
@@ -20,11 +20,15 @@ class Progress:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`canary_answer` is a digest, and is known only of a model in this process."""
+    """`canary_answer` is a digest, and is known only of a model in this process.
+
+    `questions` are the model's own, if it answers no others.
+    """
 
     name: str
     fingerprint: Fingerprint
     canary_answer: str = ""
+    questions: tuple[Question, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nimble_worker.core.errors import InvalidJobError
 
 # Unknown keys are ignored, but ignoring a typo for one of these fields would change the answer unseen.
 _OTHER_NAMES = {
+    "questions": (),
     "instructions": ("question", "description", "prompt", "text"),
     "criteria": ("options", "choices", "levels"),
     "threshold": ("confidence_threshold", "review_threshold", "min_confidence"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from nimble_worker.agent.allowed_models import refusal_of
 from nimble_worker.agent.configured_model import allowed_patterns, configured_choice, settings_for
 from nimble_worker.core.errors import DeviceError, DownloadError, NimbleError
+from nimble_worker.core.own_questions import named
 from nimble_worker.core.settings import ModelSettings, Settings
 from nimble_worker.doctor import gpu, installation
 from nimble_worker.doctor.balancer import check_balancer
@@ -51,6 +52,7 @@ def _check_machine(settings: ModelSettings) -> Iterator[Finding]:
     from nimble_worker.engine.cpu import usable_cores
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
+    from nimble_worker.store.own_questions import own_questions
     from nimble_worker.store.resolve import device_wanted
 
     wanted = device_wanted(settings)
@@ -65,6 +67,10 @@ def _check_machine(settings: ModelSettings) -> Iterator[Finding]:
     threads = f", {settings.threads or usable_cores()} threads" * (device.kind == "cpu")
     yield ok("device", f"{device.kind}: {device.model}{threads}")
     check_tunings(settings.tunings, device.kind, settings.lanes)
+    if own := own_questions(settings):
+        yield ok(
+            "model", f"{settings.model} answers only its own questions: {named([each.id for each in own])}"
+        )
     yield gpu.check_answers(settings, device)
     yield room.check_memory(settings, device)
     yield room.check_cache(settings, device)

@@ -42,7 +42,7 @@ class EncoderSpec(RunnerSpec):
     def packed_tokens(self, device: Device) -> int:
         return _PACKED_TOKENS if device.kind == "cpu" and self._has_fp32_or_w8a8_products else 0
 
-    def working_bytes(self, device: Device) -> int:
+    def working_bytes(self, device: Device) -> int | None:
         length = _padded(self.max_tokens)
         rows = max(length, _RUN_SLOTS[device.kind])
         return run_bytes(self.path, rows=rows, queries=rows, keys=length)

@@ -12,6 +12,7 @@ from nimble_worker.batch.table import ReadOptions, Row, Table, open_table
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.errors import InvalidJobError, NimbleError, SettingsError
 from nimble_worker.core.job import Job, Question, job_from
+from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.question_sets import BUILT_IN
 from nimble_worker.evaluation.graded import Source
 from nimble_worker.evaluation.labels import LabelReader, fold_label, tags_in
@@ -170,9 +171,10 @@ def _job_in(row: Row, questions: Sequence[Question]) -> Job | NimbleError:
         return InvalidJobError(("row",), row.error)
     document = {**row.cells, "labels": None, "model": None, "logits": True}
     if questions:
-        document["questions"] = {question.id: question.to_document() for question in questions}
+        # They are not checked again, as a model's own may have more options than a job can list.
+        document |= {"questions": None, "threshold": None}
     try:
-        return job_from(document)
+        return with_own_questions(job_from(document), questions)
     except InvalidJobError as error:
         return error
 

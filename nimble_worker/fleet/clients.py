@@ -66,17 +66,23 @@ class AsyncFleetClassifier(_Client):
     """
 
     async def classify(
-        self, state: Content, questions: Questions, *, images: Sequence[ImageFile] = (), logits: bool = False
+        self,
+        state: Content,
+        questions: Questions | None = None,
+        *,
+        images: Sequence[ImageFile] = (),
+        logits: bool = False,
+        threshold: float | None = None,
     ) -> Result:
         """`questions` maps ids to questions, or names a built-in set or a file that does.
 
-        `images` are paths, which are read here, or files' bytes.
+        Without it, the model's own are asked. `images` are paths, which are read here, or files' bytes.
         """
         running = asyncio.get_running_loop()
         self._loop = self._loop or running
         if self._loop is not running:
             raise SettingsError("this classifier belongs to another event loop; make one for each loop")
-        read = partial(job_asking, state, questions, images, logits)
+        read = partial(job_asking, state, questions, images, logits, threshold)
         return await self._score(await asyncio.to_thread(read) if images else read())
 
     async def close(self) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Collection
 from time import monotonic
 
 from nimble_worker.aio import Changes
-from nimble_worker.core.result import Result
+from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.core.scorer import Health, ModelInfo
 from nimble_worker.fleet.failures import Cause
 from nimble_worker.fleet.link import Link
-from nimble_worker.fleet.messages import GREETING, EncodedJob
+from nimble_worker.fleet.messages import EncodedJob
+from nimble_worker.paddler.greeting import GREETING, models_in
 
 _PROBE = EncodedJob.of(GREETING)
 # How long a sign of life holds. It also bounds how often callers can cause a probe.
@@ -27,7 +28,9 @@ class FleetHealth:
         self._probes: dict[Link, asyncio.Task[None]] = {}
         self.heard_at = self._queue_full_at = -math.inf
         # Those that answered within a second of the latest answer, and when.
-        self._models: dict[ModelInfo, float] = {}
+        self._models: dict[tuple[str, Fingerprint], float] = {}
+        # Only a greeting's reply has a model's own questions.
+        self._greeted: dict[tuple[str, Fingerprint], ModelInfo] = {}
         self._changes = Changes()
 
     def heard(self, result: Result | None = None) -> None:
@@ -35,24 +38,28 @@ class FleetHealth:
         self.heard_at = now = monotonic()
         if result:
             recent = {model: at for model, at in self._models.items() if at > now - _FRESH_SECONDS}
-            self._models = recent | {ModelInfo(result.model, result.fingerprint): now}
+            self._models = recent | {(result.model, result.fingerprint): now}
         self._changes.announce()
 
     async def check(self) -> Health:
         asked_at = monotonic()
         since, until = asked_at - _FRESH_SECONDS, asked_at + _PROBE_SECONDS
-        if self.heard_at < since or not self._models:
+        if self.heard_at < since or not self._models or self._has_ungreeted:
             # One that is still queued stays there, and is answered as soon as a worker joins.
             for link in set(self._links) - self._probes.keys():
                 self._probes[link] = asyncio.create_task(self._probe(link))
         # A full queue turns the probe away, but this client's own jobs may yet be heard from.
-        while (
-            self.heard_at < since
-            and (self._probes or self._queue_full_at >= asked_at)
-            and monotonic() < until
+        while monotonic() < until and (
+            (self.heard_at < since and (self._probes or self._queue_full_at >= asked_at))
+            or (self._has_ungreeted and self._probes)
         ):
             await self._changes.wait(until=until)
-        return Health(list(self._models), None if self.heard_at >= since else "no model is ready to answer")
+        models = [self._greeted.get(key) or ModelInfo(*key) for key in self._models]
+        return Health(models, None if self.heard_at >= since else "no model is ready to answer")
+
+    @property
+    def _has_ungreeted(self) -> bool:
+        return not self._models.keys() <= self._greeted.keys()
 
     async def close(self) -> None:
         for probe in self._probes.values():
@@ -63,6 +70,7 @@ class FleetHealth:
         try:
             outcome = await link.send(_PROBE, self.heard)
             if isinstance(outcome, Result):
+                self._greeted |= {(model.name, model.fingerprint): model for model in models_in(outcome)}
                 self.heard(outcome)
             elif outcome.cause is Cause.QUEUE_FULL:
                 self._queue_full_at = monotonic()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -13,13 +13,11 @@ from pydantic_core import from_json
 
 from nimble_worker.core import errors
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError, UnavailableError
-from nimble_worker.core.job import Job, check_size, encoded_size, job_from
+from nimble_worker.core.job import Job, check_size, encoded_size
 from nimble_worker.core.result import Result
 from nimble_worker.fleet.failures import Cause, Failure
+from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import PIN_KEY
-
-# The smallest job that any model answers: it shows that a worker is there, and which.
-GREETING = job_from({"state": "Hello.", "questions": {"greeting": {"type": "noul"}}})
 
 _FIELD_STEP = re.compile(r'\[(\d+|"(?:[^"\\]|\\.)*")\]|([^.\[]+)')
 # Paddler's 50 MiB, less room for the frame around the request.
@@ -34,28 +32,35 @@ class EncodedJob:
     """A job, encoded once for all its sendings."""
 
     request: bytes
-    question_ids: frozenset[str]
-    pin: str | None
+    # Empty if it asks the model's own.
+    question_ids: frozenset[str] = frozenset()
+    pin: str | None = None
     # Of what the model reads, so that a job is known again whatever options come with it.
-    digest: bytes
+    digest: bytes = b""
     # From the field by which a worker will name an image, to where the caller gave it.
-    image_locations: Mapping[str, Location]
+    image_locations: Mapping[str, Location] = field(default_factory=dict)
+    reply: type[Result] = Result
 
     @classmethod
     def of(cls, job: Job) -> "EncodedJob":
         document = job.to_document() | ({PIN_KEY: job.pin} if job.pin else {})
         text = _encode(document)
         check_size(len(text) - encoded_size(document), ())
-        request = _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": text}}).encode()
+        request = request_of(text)
         if len(request) > _MAX_REQUEST_BYTES:
             raise InvalidJobError(
                 (), f"is {len(request)} bytes long as sent; Paddler's limit is {_MAX_REQUEST_BYTES}"
             )
         ids = frozenset(question.id for question in job.questions)
-        return cls(request, ids, job.pin, _digest(job), _image_locations(job))
+        reply = Greeting if is_greeting(job) else Result
+        return cls(request, ids, job.pin, _digest(job), _image_locations(job), reply)
 
     def frame(self, request_id: str) -> bytes:
         return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), self.request)
+
+
+def request_of(prompt: str) -> bytes:
+    return _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": prompt}}).encode()
 
 
 def _digest(job: Job) -> bytes:
@@ -94,10 +99,10 @@ def read_reply(text: str, job: EncodedJob) -> Result | Failure:
         case {"error": {"code": str(code), "message": str(message)} as error}:
             return _worker_failure(code, message, error, job)
     try:
-        result = Result.model_validate(document)
+        result = job.reply.model_validate(document)
     except ValidationError:
         return _unusable("it is cut off, or is not a nimble-worker's" if text else "it is empty")
-    if result.answers.keys() != job.question_ids:
+    if not result.answers or (job.question_ids and result.answers.keys() != job.question_ids):
         return _unusable("it does not answer the job's questions")
     if job.pin and job.pin != (found := result.fingerprint.id):
         return Failure(Cause.FAULT, errors.FingerprintMismatchError.between(job.pin, found))

@@ -1,20 +1,18 @@
 """Finding the job in one of Paddler's prompt requests."""
 
-import json
 from collections.abc import Sequence
 
-from nimble_worker.chat.conversations import ChatJob, chat_job_from
+from nimble_worker.chat.conversations import ChatJob, chat_job_from, is_object
 from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.job import Job, Question, parse_job
+from nimble_worker.core.job import MAX_JOB_SIZE, Job, Question, parse_job
 from nimble_worker.core.strict_json import parse_json
 from nimble_worker.paddler.incoming import Grammar, Prompt, RawPrompt
 
 # The key under which the fleet client names the only fingerprint that may score its job.
 PIN_KEY = "pinned_fingerprint"
 # It queues for a slot as any job does, and a worker refuses it at once: its round trip is the wait.
-QUEUE_PROBE = Job("", ())
-_QUEUE_PROBE_TEXT = json.dumps(QUEUE_PROBE.to_document(), separators=(",", ":"))
+QUEUE_PROBE = '{"model":null,"state":"","questions":{},"logits":false}'
 
 
 def chat_job_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob:
@@ -31,7 +29,7 @@ def chat_job_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob
 
 def is_queue_probe(prompt: Prompt) -> bool:
     """Its refusal is no client's mistake, so it belongs in no log or metric."""
-    return isinstance(prompt, RawPrompt) and prompt.raw_prompt == _QUEUE_PROBE_TEXT
+    return isinstance(prompt, RawPrompt) and prompt.raw_prompt == QUEUE_PROBE
 
 
 def pin_in(prompt: Prompt) -> str | None:
@@ -49,7 +47,12 @@ def pin_in(prompt: Prompt) -> str | None:
 
 def _raw_chat_job(text: str, form: SchemaQuestions | None, questions: Sequence[Question] | None) -> ChatJob:
     if form is None and not questions:
-        return ChatJob(parse_job(text))
+        try:
+            return ChatJob(parse_job(text))
+        except InvalidJobError as error:
+            if is_object(text) or not text.strip() or len(text) > MAX_JOB_SIZE:
+                raise
+            return ChatJob(Job(text, ()), unasked=error)
     at = ("raw_prompt",)
     try:
         return chat_job_from(

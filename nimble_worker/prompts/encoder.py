@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from nimble_worker.core.errors import InvalidJobError, ScoringError
 from nimble_worker.core.job import Job, Option, Question
+from nimble_worker.core.own_questions import NEEDS_TRAINING
 from nimble_worker.prompts.plan import Plan, Rows, Tokens
 
 LABEL = "label"
@@ -74,11 +75,7 @@ class EmbeddingLayout(_EncoderLayout):
         return _unit(_unit(_stacked(rows_by_tree)).sum(axis=0)).astype(np.float32)
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
-        raise InvalidJobError(
-            ("questions",),
-            "this model is an encoder with no labels of its own, and answers no question; "
-            "run `nimble-worker train` on labelled rows, and name its output as the model",
-        )
+        raise InvalidJobError(("questions",), f"this model {NEEDS_TRAINING}")
 
 
 class ClassesLayout(_EncoderLayout):

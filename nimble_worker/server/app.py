@@ -50,12 +50,16 @@ def create_app(jobs: Jobs, settings: Settings, access: Access) -> ASGIApp:
 
     @app.get("/v1/models", responses=openapi.refusals(401, 403, 503), openapi_extra=openapi.KEYED)
     async def list_models() -> openapi.Models:
-        """The models that answer. Their dates are when this server started."""
-        names = sorted({model.name for model in (await jobs.health()).models})
+        """The models that answer, with their own questions. Their dates are when this server started."""
+        own = {model.name: model.questions for model in (await jobs.health()).models}
+        names = sorted(own)
         return openapi.Models(
             models=[
                 openapi.TypeSafeModel(
-                    name=name, description="Served by nimble-worker.", release_date=f"{started:%Y-%m-%d}"
+                    name=name,
+                    description="Served by nimble-worker.",
+                    release_date=f"{started:%Y-%m-%d}",
+                    questions=own[name],
                 )
                 for name in names
             ],

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from nimble_worker.chat.conversations import ChatJob, chat_job_from
 from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.job import Question, with_threshold
+from nimble_worker.core.job import Question
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
 from nimble_worker.server.bodies import Body
@@ -26,13 +26,12 @@ def chat_call(body: Body, questions: Sequence[Question] | None) -> Call:
         raise RequestError("unsupported_media_type", "this route takes JSON, with images as data URIs")
     request = ChatRequest.checked(parse_json(body.data))
     chat = chat_job_from(request.messages, schema=_schema(request.response_format), questions=questions)
-    asked = with_threshold(chat.job.questions, request.threshold)
-    job = replace(chat.job, questions=asked, model=chat.job.model or request.model)
+    job = replace(chat.job.with_threshold(request.threshold), model=chat.job.model or request.model)
     if not request.stream:
-        return Call(job, lambda result: _whole(chat, result))
+        return Call(job, lambda result: _whole(chat, result), chat.explain)
     options = request.stream_options
     with_usage = isinstance(options, dict) and options.get("include_usage") is True
-    return Call(job, lambda result: _streamed(chat, result, with_usage))
+    return Call(job, lambda result: _streamed(chat, result, with_usage), chat.explain)
 
 
 def _schema(response_format: object) -> SchemaQuestions | None:

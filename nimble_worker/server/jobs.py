@@ -10,7 +10,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from nimble_worker.core.errors import DeadlineError, UnavailableError
+from nimble_worker.core.errors import DeadlineError, InvalidJobError, UnavailableError
 from nimble_worker.core.job import Job, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, Scorer
@@ -26,10 +26,11 @@ FINGERPRINT_PATTERN = "^[0-9a-f]{16}$"
 
 @dataclass(frozen=True)
 class Call:
-    """A job, and how to write its result in the dialect that it came in."""
+    """A job, and how to write its result or its refusal in the dialect that it came in."""
 
     job: Job
     encode: Callable[[Result], Response]
+    explain: Callable[[InvalidJobError], InvalidJobError] = lambda refusal: refusal
 
 
 # Given a body that is no longer compressed.
@@ -67,7 +68,10 @@ class Jobs:
                 if self.scorer is None:
                     raise UnavailableError("the model is still loading; /ready says when it can answer")
                 async with self._admission.turn():
-                    result = await self.scorer.score(replace(call.job, pin=pinned))
+                    try:
+                        result = await self.scorer.score(replace(call.job, pin=pinned))
+                    except InvalidJobError as refusal:
+                        raise call.explain(refusal) from None
         except TimeoutError:
             raise DeadlineError(
                 f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"

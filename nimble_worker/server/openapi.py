@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from nimble_worker.core.images import MAX_IMAGES
 from nimble_worker.core.job_schema import Job
+from nimble_worker.core.own_questions import OwnQuestions
 from nimble_worker.core.result import Result
 from nimble_worker.server.chat_schema import ChatRequest
 from nimble_worker.server.errors import STATUSES
@@ -50,6 +51,7 @@ class TypeSafeModel(BaseModel):
     name: str
     description: str
     release_date: str
+    questions: OwnQuestions = ()
 
 
 class OpenAiModel(BaseModel):

@@ -85,7 +85,8 @@ def calibration_json(
 ) -> str:
     """`fitted_texts` are short hashes of a few of the fit's texts, by which `eval` knows them again."""
     model = _Model.of(model_name, fingerprint, origin)
-    stored = _File(format=FORMAT, model=model, fitted_texts=fitted_texts, **asdict(calibration))
+    fitted = {key: value for key, value in asdict(calibration).items() if key in _File.model_fields}
+    stored = _File(format=FORMAT, model=model, fitted_texts=fitted_texts, **fitted)
     return stored.model_dump_json(indent=2) + "\n"
 
 

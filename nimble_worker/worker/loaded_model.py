@@ -19,6 +19,7 @@ from nimble_worker.core.errors import (
 )
 from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
+from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, ModelInfo
 from nimble_worker.worker.canary import digest_of
@@ -91,19 +92,20 @@ class LoadedModel:
             await self.close()
             raise ModelError(f"the model loaded, but {self._fault}")
         self._on_fault = on_fault
+        self._observer.model_started(self._info())
         return self
 
     async def score(self, job: Job) -> Result:
         if job.pin is not None and job.pin != (own := self._pipeline.fingerprint.id):
             raise FingerprintMismatchError.between(job.pin, own)
+        job = with_own_questions(job, self._pipeline.questions)
         async with self._entry:
             run = self._submit(job)
         self._observer.job_submitted(job, self._open[run].ticket, self._pipeline.lanes)
         return await self._answer(run)
 
     async def health(self) -> Health:
-        model = ModelInfo(self._pipeline.name, self._pipeline.fingerprint, self.known_answer)
-        return Health([model], self._fault)
+        return Health([self._info()], self._fault)
 
     async def close(self) -> None:
         """Raises HungError if a thread stays stuck."""
@@ -116,6 +118,10 @@ class LoadedModel:
         self._ticking.cancel()
         what = f"{self._fault}; freeing the model" if self._fault else "freeing the model"
         await unless_hung(in_daemon_thread(self._pipeline.close), what, self._timing.hung_after, self._timing)
+
+    def _info(self) -> ModelInfo:
+        pipeline = self._pipeline
+        return ModelInfo(pipeline.name, pipeline.fingerprint, self.known_answer, pipeline.questions)
 
     def _submit(self, job: Job) -> Run:
         if self._fault:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from nimble_worker.core.job import Job
+from nimble_worker.core.scorer import ModelInfo
 from nimble_worker.worker.ticket import Ticket
 
 Event = Literal["reconnected", "canary_passed", "canary_failed", "run_hung", "load_succeeded", "load_failed"]
@@ -10,6 +11,9 @@ Event = Literal["reconnected", "canary_passed", "canary_failed", "run_hung", "lo
 
 class Observer:
     """Called on the event loop. This one ignores everything."""
+
+    def model_started(self, model: ModelInfo) -> None:
+        """It has passed its canary."""
 
     def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
         """A client's job, not a canary, went to a model that has so many lanes."""

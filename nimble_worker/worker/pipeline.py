@@ -16,7 +16,7 @@ from nimble_worker.checkpoints.files import OnProgress
 from nimble_worker.core.answers import answer_job
 from nimble_worker.core.errors import SettingsError, UnavailableError
 from nimble_worker.core.job import Job, Question
-from nimble_worker.core.own_questions import with_own_questions
+from nimble_worker.core.own_questions import NEEDS_TRAINING, with_own_questions
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.session import Interrupt
@@ -52,6 +52,7 @@ class Pipeline:
         self._model, self._fingerprint, self._engine = start_engine(settings, on_progress)
         # The job by which this model is checked.
         self.canary = self._model.layout.canary or CANARY
+        self._is_bare = isinstance(self._model.layout, Embedder) and not self._model.head
         self.jobs_per_run = max(1, self._engine.packed_tokens // _TYPICAL_TOKENS)
         self._waiting: deque[_Work] = deque()
         # For each lane, one job runs while the next is tokenized and the last is written up.
@@ -85,6 +86,10 @@ class Pipeline:
         if not isinstance(self._model.layout, Embedder):
             raise SettingsError(f"model: {self.name} is not an encoder, so no head can be trained on it")
         return cast(Future[Any], self._queue(job, wants_embedding=True))
+
+    def require_answers(self) -> None:
+        if self._is_bare:
+            raise SettingsError(f"model: {self.name} {NEEDS_TRAINING}")
 
     def warm_up(self) -> None:
         """See that the largest job fits, so that a device too small for it fails now and not under load."""
@@ -136,6 +141,7 @@ class Pipeline:
         try:
             work.interrupt.check()
             if not work.wants_embedding:
+                self.require_answers()
                 work.job = with_own_questions(work.job, self.questions)
             work.plan = self._model.layout.plan(work.job, work.job.max_prompt_tokens)
         except Exception as error:
@@ -211,6 +217,7 @@ def open_warmed_up(settings: ModelSettings, on_progress: OnProgress) -> Pipeline
     """For a server: a device that is too small fails now, before any job is accepted."""
     pipeline = Pipeline(settings, on_progress)
     try:
+        pipeline.require_answers()
         pipeline.warm_up()
     except BaseException:
         pipeline.close()

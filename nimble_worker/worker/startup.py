@@ -35,7 +35,9 @@ def start_engine(
     if settings.calibration:
         own = _fingerprint(loaded, found, settings, threads)
         fitted = load_calibration(user_path(settings.calibration), loaded.name, own, origin)
-        loaded = replace(loaded, calibration=fitted.over(loaded.calibration))
+        loaded = replace(
+            loaded, calibration=replace(fitted.over(loaded.calibration), by_id=bool(loaded.questions))
+        )
     fingerprint = _fingerprint(loaded, found, settings, threads)
     if found.kind == "cuda":
         check_known_answers(loaded.spec, found, settings.tunings)

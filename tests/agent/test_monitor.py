@@ -10,9 +10,10 @@ from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring.busy_time import BusyTime
 from nimble_worker.agent.monitoring.monitor import Monitor
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.job import job_from
+from nimble_worker.core.job import Option, Question, job_from, questions_from
 from nimble_worker.core.question_sets import questions_document
 from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, Usage
+from nimble_worker.core.scorer import ModelInfo
 from nimble_worker.core.settings import Settings
 from nimble_worker.store.resolve import open_layout
 from nimble_worker.worker.ticket import Ticket
@@ -150,3 +151,21 @@ def test_a_setting_that_cannot_work_is_refused_at_the_start(tmp_path):
     taken = monitor_with()
     with pytest.raises(SettingsError, match="metrics_addr: cannot listen"):
         Monitor(Settings(metrics_addr=taken.url.removeprefix("http://")))
+
+
+def test_a_models_own_answers_are_counted_within_a_bound_and_leave_with_it():
+    monitor = monitor_with()
+    wide = Question("wide", "choice", None, tuple(Option(str(number), None) for number in range(1000)))
+    monitor.observer.model_started(ModelInfo("old", FINGERPRINT, questions=questions_from(ROUTING)))
+    monitor.observer.model_started(
+        ModelInfo("new", FINGERPRINT, questions=(wide, questions_from(ROUTING)[1]))
+    )
+    for unfamiliar in (True, False, False):
+        both = dict.fromkeys(("urgent", "other"), NoulAnswer(noul=0.75, unfamiliar=unfamiliar))
+        answer(monitor, None, both)
+    found = scrape(monitor)
+    assert {key[1:]: count for key, count in found.items() if key[0] == "nimble_answers_total"} == {
+        ("false", "urgent", "model:new"): 0,
+        ("true", "urgent", "model:new"): 3,
+    }
+    assert [found["nimble_trained_inputs_total", value] for value in ("true", "false")] == [1, 2]

@@ -57,7 +57,6 @@ def test_with_a_schema_every_message_is_read():
 @pytest.mark.parametrize(
     ("messages", "options", "says"),
     [
-        ([said("Lovely.")], {}, r"messages\[0\]\.content: is plain text.*--questions"),
         ([said(JOB[:-1])], {"questions": DEFAULTS}, "not valid JSON"),
         ([said(JOB)], {"schema": SCHEMA}, "without a schema"),
         ([said([IMAGE]), said(JOB)], {}, r"messages\[0\]\.content\[0\]: is an image"),

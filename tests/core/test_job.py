@@ -42,7 +42,7 @@ def with_question(**question):
         (with_state(f"[{'0,' * 200_000}0]"), "job", "limit of 200000 JSON values"),
         (with_state("[" * 100_000), "job", "limit of 64"),
         (with_state(f'"{"a" * 2**23}"'), "job", "the limit is 8388608"),
-        ('{"state": "a"}', "questions", "missing"),
+        ('{"state": "a", "question": {"q": {"type": "noul"}}}', "question", "did you mean questions"),
         ('{"state": "a", "questions": {}}', "questions", "1 to 1024"),
         ('{"state": "a", "questions": {" ": {"type": "noul"}}}', 'questions[" "]', "blank id"),
         ('{"state": "a", "questions": {"a\\nb": 3}}', 'questions["a\\nb"]', "not a number"),

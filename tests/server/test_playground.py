@@ -8,6 +8,7 @@ import PIL.Image
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nimble_worker.core.job import Option, Question
 from nimble_worker.core.question_sets import BUILT_IN, load_questions
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -35,7 +36,7 @@ def visit(browser):
             page.on("pageerror", faults.append)
             page.on("request", lambda request: request.url.startswith(api.url) or faults.append(request.url))
             page.goto(api.url)
-            page.wait_for_selector(".question")
+            page.wait_for_selector(".question", state="attached")
             return page
 
         yield opened
@@ -205,3 +206,21 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(visit, api):
         return int(page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"))
 
     assert red("dark") < 50 < 200 < red("light")
+
+
+def test_it_opens_with_a_models_own_questions_and_folds_a_long_answer(visit, serve, scorer):
+    labels = [*(f"label {number}" for number in range(299)), MARKUP]
+    scorer.questions = (Question("label", "choice", None, tuple(Option(key, None) for key in labels)),)
+    page = visit(serve())
+    expect(page.locator("#own summary")).to_have_text(["label: a choice (300)"])
+    expect(page.locator("#add")).to_be_hidden()
+    page.fill("#text", AWKWARD)
+    page.click("#classify")
+    expect(page.locator(".option .label")).to_have_text(labels[:-9:-1])
+    page.get_by_text("and 292 more").click()
+    expect(page.locator(".option")).to_have_count(300)
+    assert page.locator("main img, main b").count() == 0
+
+    page.get_by_label("Python", exact=True).check()
+    exec(page.locator("#snippet").text_content(), {})
+    assert [(job.state, job.questions) for job in scorer.jobs] == [(AWKWARD, scorer.questions)] * 2

@@ -11,6 +11,7 @@ from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring.answer_metrics import AnswerMetrics, QuestionSets
 from nimble_worker.agent.monitoring.busy_time import BusyTime
 from nimble_worker.core.job import Job
+from nimble_worker.core.scorer import ModelInfo
 from nimble_worker.server.metrics import SECONDS, JobCounts, new_registry
 from nimble_worker.worker.observer import Event, Observer
 from nimble_worker.worker.ticket import Ticket
@@ -46,6 +47,9 @@ class AgentMetrics(Observer):
         self._busy = BusyTime()
         self._health = AgentHealth()
         registry.register(self)
+
+    def model_started(self, model: ModelInfo) -> None:
+        self._answers.watch_own_questions(model)
 
     def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
         self._busy.open(ticket, lanes)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
-from nimble_worker.batch.row_results import Flat, RowResult, flat_columns, output_names
+from nimble_worker.batch.row_results import Flat, RowResult, output_names
 from nimble_worker.batch.rows import Row, as_json, as_text
 from nimble_worker.core.job import Question
 
@@ -56,10 +56,16 @@ class Journal(JsonLines):
 
 class Delimited:
     def __init__(
-        self, columns: Sequence[str], questions: Sequence[Question], delimiter: str, *, with_bom: bool
+        self,
+        columns: Sequence[str],
+        added: Mapping[str, type],
+        questions: Sequence[Question],
+        delimiter: str,
+        *,
+        with_bom: bool,
     ) -> None:
         """`with_bom` starts the file with a byte order mark, without which Excel misreads UTF-8."""
-        self._added, self._delimiter = flat_columns(questions), delimiter
+        self._added, self._delimiter = added, delimiter
         self._labels = {
             escape_formula(option.key): option.key for asked in questions for option in asked.options
         }

@@ -39,6 +39,9 @@ class ImageSpec(EncoderSpec):
         """One image fills a run, and the next is decoded meanwhile."""
         return 0
 
+    def working_bytes(self, device: Device) -> None:
+        """With no bound, a start tries the largest job, which is one image. A text could not stand in."""
+
     def largest(self) -> Tree:
         grid, patch = self._grid_and_patch
         return _tree(np.zeros((grid * patch, grid * patch, 3), np.uint8), grid)

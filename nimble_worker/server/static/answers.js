@@ -2,11 +2,20 @@
 
 const answers = document.querySelector("#answers");
 const facts = document.querySelector("#facts");
+const MOST_SHOWN = 8;
+const UNFAMILIAR = "Unfamiliar: this is unlike the rows that the model was trained on.";
 
-export function showResult(result, milliseconds) {
+/** `ranked` is for a model's own questions: their order means nothing, and there may be thousands. */
+export function showResult(result, milliseconds, ranked) {
+  const all = Object.entries(result.answers);
+  const notices = [...(all[0][1].unfamiliar ? [UNFAMILIAR] : []), ...(result.warnings ?? [])];
+  const isTag = ([, answer]) => ranked && answer.type === "noul";
+  const tags = all.filter(isTag).sort(([, a], [, b]) => b.noul - a.noul);
+  const draw = ([id, answer]) => card(id, answer, ranked);
   answers.replaceChildren(
-    ...(result.warnings ?? []).map((warning) => element("p", "notice warning", warning)),
-    ...Object.entries(result.answers).map(([id, answer]) => card(id, answer)),
+    ...notices.map((notice) => element("p", "notice warning", notice)),
+    ...all.filter((entry) => !isTag(entry)).map(draw),
+    ...folded(tags, draw, tags.filter(([, answer]) => answer.noul > 0.5).length),
   );
   const { id, ...parts } = result.fingerprint;
   const fingerprint = fact("Fingerprint", id);
@@ -25,8 +34,19 @@ export function clearResult() {
   facts.hidden = true;
 }
 
-function card(id, answer) {
+/** The first few, and the rest once they are asked for. */
+function folded(items, draw, least = 0) {
+  const rest = items.slice(Math.max(least, MOST_SHOWN));
+  if (rest.length < 2) return items.map(draw);
+  const more = element("details", "", element("summary", "", `and ${rest.length} more`));
+  more.addEventListener("toggle", () => more.append(...rest.map(draw)), { once: true });
+  return [...items.slice(0, -rest.length).map(draw), more];
+}
+
+function card(id, answer, ranked) {
   const options = optionsOf(answer);
+  const isRanked = answer.type === "choice" && (ranked || options.length > 2 * MOST_SHOWN);
+  if (isRanked) options.sort((a, b) => b.share - a.share);
   const best = options.reduce((leader, option) => (option.share > leader.share ? option : leader));
   const verdict = answer.type === "score" ? `${answer.score.toFixed(2)} of ${options.length - 1}` : best.label;
   // A yes or no shows its confidence only where a threshold is compared with it.
@@ -41,7 +61,7 @@ function card(id, answer) {
     "article",
     "answer",
     element("div", "verdict", ...heading),
-    ...options.map((option) => row(option, option === best)),
+    ...folded(options, (option) => row(option, option === best), isRanked ? 0 : options.length),
   );
 }
 
@@ -71,7 +91,7 @@ function fact(name, value) {
   return element("div", "", element("dt", "", name), element("dd", "", value));
 }
 
-function element(tag, className, ...children) {
+export function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
   return made;

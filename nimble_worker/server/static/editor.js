@@ -1,5 +1,7 @@
 // The question editor: one card for each question, to and from a job's JSON.
 
+import { element } from "./answers.js";
+
 const list = document.querySelector("#questions");
 const template = document.querySelector("#question");
 
@@ -12,6 +14,23 @@ const HINTS = {
 export function showQuestions(questions) {
   list.replaceChildren();
   for (const [id, question] of Object.entries(questions)) addQuestion(id, question);
+}
+
+/** A model's own questions take the editor's place; without any, it comes back. */
+export function showOwnQuestions(questions) {
+  for (const id of ["questions", "preset-row", "add-row"]) document.getElementById(id).hidden = Boolean(questions);
+  const entries = Object.entries(questions ?? {});
+  const tags = entries.filter(([, { type }]) => type === "noul").map(([id]) => id);
+  const listed = (title, names) =>
+    element("details", "", element("summary", "", `${title} (${names.length})`), element("p", "", names.join(", ")));
+  const own = Object.assign(document.querySelector("#own"), { hidden: !questions });
+  own.replaceChildren(
+    element("p", "hint", "This model answers its own questions, and no others."),
+    ...entries
+      .filter(([, { type }]) => type !== "noul")
+      .map(([id, { type, criteria }]) => listed(`${id}: a ${type}`, type === "score" ? criteria : Object.keys(criteria))),
+    ...(tags.length ? [listed("Yes or no", tags)] : []),
+  );
 }
 
 export function addQuestion(id = unusedId(), question = { type: "noul" }) {

@@ -1,7 +1,7 @@
 // Joins the form, the server and the answers.
 
 import { clearResult, showResult } from "./answers.js";
-import { addQuestion, readQuestions, showQuestions, thresholdIn } from "./editor.js";
+import { addQuestion, readQuestions, showOwnQuestions, showQuestions, thresholdIn } from "./editor.js";
 import { readImages } from "./images.js";
 import * as snippets from "./snippets.js";
 
@@ -16,8 +16,29 @@ const find = (id) => document.getElementById(id);
 // Relative, so that the page also works under a proxy's path prefix.
 const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
 let pending;
+// Undefined until the server has said.
+let hasOwnQuestions;
 
-const readJob = () => ({ state: find("text").value, questions: readQuestions(), ...thresholdIn(find("threshold")) });
+function readJob() {
+  const asked = hasOwnQuestions ? {} : { questions: readQuestions() };
+  return { state: find("text").value, ...asked, ...thresholdIn(find("threshold")) };
+}
+
+function authorization() {
+  const key = find("key").value.trim();
+  if (/[^!-~]/.test(key)) throw new Error("An API key is printable ASCII without spaces.");
+  return key ? { Authorization: `Bearer ${key}` } : {};
+}
+
+async function learnQuestions() {
+  const response = await fetch("v1/models", { headers: authorization() }).catch(() => null);
+  const [model] = response?.ok ? (await response.json()).models : [];
+  if (!model) return;
+  hasOwnQuestions = "questions" in model;
+  showOwnQuestions(model.questions);
+  if (hasOwnQuestions && !pending && Object.values(SAMPLES).includes(find("text").value)) find("text").value = "";
+  showSnippet();
+}
 
 async function classify() {
   pending?.abort(); // the server then drops that job
@@ -25,9 +46,10 @@ async function classify() {
   find("results").ariaBusy = "true";
   find("results").classList.remove("stale");
   try {
+    if (hasOwnQuestions === undefined) await learnQuestions();
     const started = performance.now();
     const result = await post(readJob(), readImages(), request.signal);
-    showResult(result, performance.now() - started);
+    showResult(result, performance.now() - started, hasOwnQuestions);
     find("error").hidden = true;
   } catch (error) {
     if (request.signal.aborted) return;
@@ -46,11 +68,8 @@ function formOf(job, images) {
 }
 
 async function post(job, images, signal) {
-  const headers = images.length ? {} : { "Content-Type": "application/json" };
+  const headers = { ...authorization(), ...(images.length ? {} : { "Content-Type": "application/json" }) };
   const body = images.length ? formOf(job, images) : JSON.stringify(job);
-  const key = find("key").value.trim();
-  if (/[^!-~]/.test(key)) throw new Error("An API key is printable ASCII without spaces.");
-  if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch("v1/systemone", { method: "POST", headers, body, signal }).catch(() => {
     const orImages = images.length ? " Or an image is too large, or its file has changed." : "";
     throw new Error(`The server cannot be reached. Is it still running?${orImages}`);
@@ -60,9 +79,11 @@ async function post(job, images, signal) {
     find("key-row").hidden = false;
     find("key").focus();
     showSnippet();
-    throw new Error(key ? "The API key is wrong." : "This server needs an API key.");
+    throw new Error(headers.Authorization ? "The API key is wrong." : "This server needs an API key.");
   }
   const refusal = await response.json().catch(() => null);
+  // A fleet's model may have been changed.
+  if (refusal?.error?.field?.startsWith("questions")) await learnQuestions();
   throw new Error(refusal?.error?.message ?? `The server replied with status ${response.status}.`);
 }
 
@@ -91,9 +112,11 @@ async function copySnippet() {
 async function watchReadiness() {
   const response = await fetch("ready").catch(() => null);
   const text = response ? (response.ok ? "Ready" : "Waiting for a model…") : "Server unreachable";
-  if (find("readiness").textContent !== text) find("readiness").textContent = text;
+  const isNews = find("readiness").textContent !== text;
+  if (isNews) find("readiness").textContent = text;
   find("readiness").classList.toggle("ready", Boolean(response?.ok));
   setTimeout(watchReadiness, POLL_MILLISECONDS);
+  if (isNews && response?.ok) await learnQuestions();
 }
 
 function edited() {
@@ -128,9 +151,9 @@ find("add").addEventListener("click", () => {
 find("language").addEventListener("change", showSnippet);
 find("copy").addEventListener("click", copySnippet);
 if (navigator.userAgent.includes("Mac")) find("modifier").textContent = "⌘";
-watchReadiness();
 
 const questionSets = await (await fetch("playground/question-sets.json")).json();
 find("preset").append(...Object.keys(questionSets).map((name) => new Option(name)));
 find("preset").addEventListener("change", () => usePreset(questionSets));
 usePreset(questionSets);
+watchReadiness();

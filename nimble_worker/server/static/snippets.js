@@ -16,7 +16,26 @@ export function curl(baseUrl, job, images, needsKey) {
   ].join(" \\\n  ");
 }
 
+/** TypeSafe's SDK sends no job without questions. */
+function plainPython(baseUrl, job, images, needsKey) {
+  const files = images.map((name) => `("images", open(${literal(name)}, "rb"))`);
+  return [
+    ...(images.length ? ["import json"] : []),
+    ...(needsKey ? ["import os"] : []),
+    "import httpx",
+    "",
+    `job = ${literal(job)}`,
+    "response = httpx.post(",
+    `    ${literal(`${baseUrl}/v1/systemone`)},`,
+    ...(needsKey ? ['    headers={"Authorization": "Bearer " + os.environ["TYPESAFE_API_KEY"]},'] : []),
+    ...(images.length ? ['    data={"request": json.dumps(job)},', `    files=[${files.join(", ")}],`] : ["    json=job,"]),
+    ")",
+    'print(response.raise_for_status().json()["answers"])',
+  ].join("\n");
+}
+
 export function python(baseUrl, job, images, needsKey) {
+  if (!job.questions) return plainPython(baseUrl, job, images, needsKey);
   for (const [id, { type, instructions, criteria }] of Object.entries(job.questions)) {
     if (type === "noul" && !instructions && !criteria) throw new Error(`Say what to ask in “${id}”: the SDK needs it.`);
   }
