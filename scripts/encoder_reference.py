@@ -25,9 +25,10 @@ from nimble_worker.engine.lanes import Engine
 from nimble_worker.prompts.plan import Plan
 from nimble_worker.store.resolve import open_model
 from scripts.vit_reference import image_case
-from tests import tiny_encoders
+from tests import tiny_deberta_modernbert, tiny_encoders
 
 TOLERANCE = 1e-3
+_ZERO_SHOT = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 TEXTS = (
     "I was charged twice for one order.",
     "What a wonderful, warm and funny film!",
@@ -55,10 +56,12 @@ def reference(name, texts):
     return np.array([model(**tokenizer(text, return_tensors="pt")).logits[0].numpy() for text in texts])
 
 
-def text_case(name):
+def text_case(name, texts=TEXTS, **settings):
     for precision in ("fp32", "w8a8"):
-        model = open_model(model_settings(model=name, precision=precision), "cpu", ignore_progress)
-        plans = [model.layout.plan(Job(text, ())) for text in TEXTS]
+        model = open_model(
+            model_settings(model=name, precision=precision, **settings), "cpu", ignore_progress
+        )
+        plans = [model.layout.plan(Job(text, ())) for text in texts]
         trees = [tree for plan in plans for tree in plan.trees]
         with closing(Engine(model.spec, choose_device("cpu"), threads=1)) as engine:
             alone = np.array([engine.run(plan)[0] for plan in plans])
@@ -69,7 +72,7 @@ def text_case(name):
             found = alone[:, 0]
             if not model.layout.questions:
                 found = found / np.linalg.norm(found, axis=1, keepdims=True)
-            yield "fp32, against the reference", np.abs(found - reference(name, TEXTS)).max()
+            yield "fp32, against the reference", np.abs(found - reference(name, texts)).max()
 
 
 CASES = {
@@ -87,6 +90,12 @@ CASES = {
 CASES |= {
     name: partial(image_case, name) for name in ("facebook/dinov2-small", "google/vit-base-patch16-224")
 }
+# Some 400 tokens: beyond ModernBERT's local window, and the distances that DeBERTa tells apart.
+_LONG = (*TEXTS, " ".join(f"Order {n} of {n % 7} lamps came {n * n % 11} days late." for n in range(40)))
+CASES |= {
+    _ZERO_SHOT: partial(text_case, _ZERO_SHOT, _LONG, layout="classes"),
+    "answerdotai/ModernBERT-base": partial(text_case, "answerdotai/ModernBERT-base", _LONG),
+}
 
 
 def compare(*names):
@@ -100,13 +109,18 @@ def compare(*names):
 
 
 def fixtures():
+    for tiny in (tiny_encoders, tiny_deberta_modernbert):
+        record(tiny)
+
+
+def record(tiny):
     recorded = {"made with": {module.__name__: module.__version__ for module in (torch, transformers)}}
     with tempfile.TemporaryDirectory() as scratch:
-        for case, write in tiny_encoders.WRITERS.items():
+        for case, write in tiny.WRITERS.items():
             rows = reference(str(write(Path(scratch, case))), tiny_encoders.TEXTS)
             recorded[case] = rows.astype(float).round(6).tolist()
     lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(value)}" for case, value in recorded.items())
-    tiny_encoders.FIXTURE.write_text(f"{{\n{lines}\n}}\n")
+    tiny.FIXTURE.write_text(f"{{\n{lines}\n}}\n")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class EncoderSpec(RunnerSpec):
         return _PACKED_TOKENS if device.kind == "cpu" and self._has_fp32_or_w8a8_products else 0
 
     def working_bytes(self, device: Device) -> int | None:
-        length = _padded(self.max_tokens)
+        length = padded(self.max_tokens)
         rows = max(length, _RUN_SLOTS[device.kind])
         return run_bytes(self.path, rows=rows, queries=rows, keys=length)
 
@@ -95,19 +95,19 @@ class EncoderRunner:
         return [[next(in_order) for _ in tree.branches] for tree in trees]
 
     def run_largest(self, interrupt: Interrupt) -> None:
-        count = max(1, self._run_slots // _padded(self._spec.max_tokens))
+        count = max(1, self._run_slots // padded(self._spec.max_tokens))
         self.run([self._spec.largest()] * count, interrupt)
 
     def _runs(self, members: Sequence[Member]) -> Iterator[tuple[int, list[int]]]:
         """Each run's padded length, and its members by their index."""
         alike = defaultdict(list)
         for index, (tree, branch) in enumerate(members):
-            alike[_padded(len(tree.prefix) + len(branch))].append(index)
+            alike[padded(len(tree.prefix) + len(branch))].append(index)
         for length, indices in alike.items():
             count = max(1, self._run_slots // length)
             for start in range(0, len(indices), count):
                 yield length, indices[start : start + count]
 
 
-def _padded(length: int) -> int:
+def padded(length: int) -> int:
     return length + -length % _PADDING_STEP

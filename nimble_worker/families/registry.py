@@ -8,6 +8,8 @@ from onnx import GraphProto
 from nimble_worker.checkpoints.files import validated
 from nimble_worker.core.errors import ModelError
 from nimble_worker.families.encoders.bert import Bert, DistilBert, MpNet, Roberta, XlmRoberta
+from nimble_worker.families.encoders.deberta import Deberta
+from nimble_worker.families.encoders.modernbert import ModernBert
 from nimble_worker.families.encoders.vit import Dinov2, Vit
 from nimble_worker.families.family import Family
 from nimble_worker.families.lfm2.contract import refuse_core_ml_export as refuse_core_ml_export
@@ -21,7 +23,7 @@ from nimble_worker.families.t5.family import T5
 GRAPH_REVISION = 2
 
 # The first whose miniature can stand in for a graph is taken, so those with more kinds of layer come first.
-_ENCODERS: tuple[type[Family], ...] = (Bert, Roberta, XlmRoberta, DistilBert, MpNet)
+_ENCODERS: tuple[type[Family], ...] = (Deberta, ModernBert, Bert, Roberta, XlmRoberta, DistilBert, MpNet)
 _FAMILIES: tuple[type[Family], ...] = (*_ENCODERS, Vit, Dinov2, T5, Qwen35, Lfm2Vl, Lfm2, Llama, Qwen2, Qwen3)
 _BY_TYPE = {name: family for family in _FAMILIES for name in family.model_types}
 

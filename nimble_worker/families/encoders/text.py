@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 
 from nimble_worker.core.errors import CorruptModelError, ModelError
-from nimble_worker.engine.encoder_runner import EncoderSpec
+from nimble_worker.engine.encoder_runner import EncoderSpec, padded
 from nimble_worker.families.encoders.family import EncoderContract, EncoderFamily
 from nimble_worker.families.encoders.sentence_transformers import read_sentence_settings
 from nimble_worker.families.encoders.vocabulary import tokenizer_from_vocabulary
@@ -43,6 +43,11 @@ class TextEncoder(EncoderFamily):
     def positions(self) -> int:
         """The longest sequence that it can read."""
         return self.max_position_embeddings
+
+    @property
+    def longest_run(self) -> int:
+        """The most slots that a sequence takes, with its padding."""
+        return padded(min(self.positions, _LONGEST_WINDOW))
 
     def window(self, files: ModelFiles) -> int:
         stated = files.json("tokenizer_config.json").get("model_max_length")
