@@ -1,6 +1,7 @@
 """From labels as people wrote them to questions, an option's index for each row, and what is amiss."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ def label_examples(examples: Sequence[Example], names: Sequence[str], given: Seq
         question = known.get(name) or _question_of(name, [each[0] for each in spellings.values()])
         columns.append((question, labels := _indices(question, texts, examples)))
         notes += _spelling_notes(name, spellings)
+        notes += _stray_notes(question, labels) if name not in known else ()
         notes += _label_notes(question, labels, groups, examples)
     tags = _tag_columns(examples, groups, given, names, notes)
     if not (columns := columns + tags):
@@ -91,16 +93,20 @@ def _spellings(texts: Iterable[str]) -> dict[str, list[str]]:
     return dict(sorted(grouped(sorted(counts, key=lambda text: (-counts[text], text)), fold_label).items()))
 
 
+def _tidy(label: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(label.split()))
+
+
 def _question_of(name: str, labels: Sequence[str]) -> Question:
     if len(labels) > MAX_OPTIONS:
         raise SettingsError(
             f"{quoted(name)} has {len(labels):,} different labels; the limit is {MAX_OPTIONS}"
         )
     folded = [fold_label(label) for label in labels]
-    if all(any(label in words for words in BOOLEANS) for label in folded):
+    if all(map(_is_boolean, folded)):
         return Question(name, "noul", None, _NO_AND_YES)
     if not all(map(_NUMBER.fullmatch, folded)):
-        return Question(name, "choice", None, tuple(Option(" ".join(each.split()), None) for each in labels))
+        return Question(name, "choice", None, tuple(Option(_tidy(each), None) for each in labels))
     numbers, levels = zip(*sorted((float(label.replace(",", ".")), label) for label in folded), strict=True)
     is_even = len({round(high - low, 9) for low, high in pairwise(numbers)}) == 1
     if 2 < len(levels) <= _MAX_LEVELS and (is_even or max(map(abs, numbers)) < _MAX_LEVELS):
@@ -124,6 +130,23 @@ def _indices(question: Question, texts: Sequence[str], examples: Sequence[Exampl
 def _spelling_notes(name: str, spellings: Mapping[str, Sequence[str]]) -> Iterator[str]:
     if merged := [" = ".join(map(quoted, each)) for each in spellings.values() if len(each) > 1]:
         yield f"{name}: spellings that were taken as one label: {'; '.join(merged)}."
+
+
+def _stray_notes(question: Question, labels: Integers) -> Iterator[str]:
+    """A few cells such as "n/a" make a choice of what was meant as another type."""
+    counts = np.bincount(labels[labels != NO_LABEL], minlength=len(question.options))
+    rows = {option.key: count for option, count in zip(question.options, counts, strict=True)}
+    for is_meant in (_is_boolean, _NUMBER.fullmatch) if question.kind == "choice" else ():
+        meant = [key for key in rows if is_meant(fold_label(key))]
+        is_most = len(meant) > 1 and sum(rows[key] for key in meant) >= 0.8 * counts.sum()
+        if is_most and (kind := _question_of(question.id, meant).kind) != "choice":
+            strays = listed([key for key in rows if key not in meant])
+            yield f"{question.id}: a choice, because of {strays}. With those left blank it would be a {kind}."
+            return
+
+
+def _is_boolean(label: str) -> bool:
+    return any(label in words for words in BOOLEANS)
 
 
 def _label_notes(
@@ -190,7 +213,7 @@ def _tag_columns(
             labels[fold_label(tag)][index] = 1
     columns, few = [], {}
     for tag, column in labels.items():
-        question = nouls.get(tag) or Question(" ".join(spellings[tag][0].split()), "noul", None, _NO_AND_YES)
+        question = nouls.get(tag) or Question(_tidy(spellings[tag][0]), "noul", None, _NO_AND_YES)
         if question.id in taken:
             raise SettingsError(
                 f"{quoted(question.id)} is a tag and a column's question; use QUESTION=COLUMN"

@@ -90,7 +90,7 @@ def _with_columns(table: Table, options: DatasetOptions) -> DatasetOptions:
             f"name the labels with --label-column or --tags-column: {table.name} has the columns "
             f"{listed(table.columns)}{hint}"
         )
-    log.info("found the labels; --label-column names others", column=quoted(likely[0]))
+    log.info(f"the labels are taken from the column {quoted(likely[0])}; --label-column names another")
     if likely[0] == table.find(TAGS_COLUMN):
         return replace(options, tags_columns=likely)
     return replace(options, label_columns=[f"{likely[0].replace('=', ' ')}={likely[0]}"])

@@ -62,6 +62,16 @@ def test_a_columns_values_decide_its_question(read, values, kind, options):
     assert [option.description or option.key for option in question.options] == options
 
 
+@pytest.mark.parametrize(("values", "kind"), [("123", "score"), ("yn", "noul")])
+def test_a_stray_value_that_changes_the_type_is_named(read, values, kind):
+    notes = read({"label": [*values * 5, "n/a"]})[1].notes
+    assert notes[0] == f'label: a choice, because of "n/a". With those left blank it would be a {kind}.'
+
+
+def test_an_accent_is_stored_composed(read):
+    assert read({"label": ["cafe\u0301", "tea"] * 3})[1].questions[0].options[0].key == "caf\u00e9"
+
+
 def test_a_level_is_read_by_its_number_and_not_as_an_index(read):
     assert in_file_order(*read({"stars": [3, 1, 2] * 2}))[:3] == ["2 (3)", "0 (1)", "1 (2)"]
 
