@@ -65,8 +65,7 @@ class Encoder(Pipeline):
             for tag, job in jobs:
                 waiting.append((tag, self.embed(job) if isinstance(job, Job) else job))
                 if len(waiting) == (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
-                    # Half at a time: a thread that wakes for each answer slows those that compute them.
-                    yield from [_outcome(*waiting.popleft()) for _ in range(len(waiting) // 2)]
+                    yield _outcome(*waiting.popleft())
             while waiting:
                 yield _outcome(*waiting.popleft())
         finally:
