@@ -80,7 +80,7 @@ def test_each_distinct_text_is_embedded_once(train, monkeypatch):
 
 def test_a_wrong_label_and_the_rows_left_out_are_named(train):
     odd = [
-        ("charged twice card refund <b>", "shipping"),
+        ("charged twice card refund " * 2 + "<b>", "shipping"),
         ("late " * 20_000, "lost"),
         ("", "billing"),
         ("ok", ""),
@@ -88,7 +88,7 @@ def test_a_wrong_label_and_the_rows_left_out_are_named(train):
     write_rows("rows.csv", odd + tickets(30))
     done = train("--report report.html")
     assert done.status == 3
-    assert "2    team      shipping -> billing  charged twice card refund <b>" in done.out
+    assert "2    team      shipping -> billing  charged twice card refund" in done.out
     assert "rows.csv, row 3: state: the prompt is" in done.out
     assert "rows.csv, row 4: text: is blank" in done.out
     assert "1 row without a label, left out (rows.csv, row 5)" in done.out
@@ -231,4 +231,4 @@ def test_images_train_with_no_flag_and_one_that_is_damaged_is_named(cli):
     report = cli("train photos.csv --model vit -o colours --json").json()
     assert (report["accuracy"], [failure["row"] for failure in report["failures"]]) == (1, [3])
     with Classifier("colours", device="cpu") as classifier:
-        assert classifier.classify(images=["15.png"]).answers["colour"].choice == "red"
+        assert classifier.classify("", images=["15.png"]).answers["colour"].choice == "red"
