@@ -9,6 +9,7 @@ import psutil
 from nimble_worker.engine.cuda_driver import gpu_memory_in_use
 from nimble_worker.engine.devices import Device
 from nimble_worker.graph.builder import STATE_PREFIX
+from nimble_worker.graph.encoder import HEADS
 from nimble_worker.graph.inspection import read_graph
 
 # For each version of the interface: the limit, the usage, and the part of it that can be reclaimed.
@@ -67,6 +68,7 @@ def run_bytes(graph_path: Path, *, rows: int, queries: int, keys: int, branches:
         widest = max(widest, width, size // width)
         widened = max(widened, size * (matrix != product.input[1]))
     heads = max((a.i for node in graph.node for a in node.attribute if a.name == "num_heads"), default=0)
+    heads = tensors[HEADS].dims[0] if HEADS in tensors else heads
     cached, recurrent = 0, [0]
     for state in (value for value in graph.input if value.name.startswith(STATE_PREFIX)):
         sizes = [size.dim_value for size in state.type.tensor_type.shape.dim]

@@ -215,14 +215,17 @@ class GraphBuilder:
     def _rotation(self, width: int) -> w8a8.Rotation:
         return w8a8.Rotation.widest(width)
 
-    def _quantized_rows(self, x: str, width: int, rotation: w8a8.Rotation) -> tuple[str, str]:
-        """x rotated and as bytes, and its scales. Each row has its own, so no token moves another."""
+    def _rotated(self, x: str, width: int, rotation: w8a8.Rotation) -> str:
         block, parts = rotation
         x = self.op("MatMul", self.reshape(x, -1, block), self._inline(f"mix{block}", w8a8.hadamard(block).T))
         if parts > 1:
             across = self._inline(f"mix_parts{parts}", w8a8.hadamard(parts))
             x = self.op("MatMul", across, self.reshape(x, -1, parts, width // parts))
-        x = self.reshape(x, -1, width)
+        return self.reshape(x, -1, width)
+
+    def _quantized_rows(self, x: str, width: int, rotation: w8a8.Rotation) -> tuple[str, str]:
+        """x rotated and as bytes, and its scales. Each row has its own, so no token moves another."""
+        x = self._rotated(x, width, rotation)
         sizes = self.op("Abs", x)
         # ReduceMax can miss a NaN, which as a byte would pass for a number. The sum keeps it.
         largest = self.op("Min", *(self.op(kind, sizes, self.ints(1)) for kind in ("ReduceMax", "ReduceSum")))

@@ -11,7 +11,7 @@ from onnx import GraphProto
 from pydantic import BaseModel, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
 from nimble_worker.checkpoints.tensors import Checkpoint, Floats, Matrix
-from nimble_worker.core.errors import ModelError
+from nimble_worker.core.errors import CorruptModelError, ModelError
 from nimble_worker.families.family import GRAPH_FILE, Description, Family
 from nimble_worker.families.miniature import VOCABULARY
 from nimble_worker.graph.builder import GraphBuilder, Target
@@ -42,7 +42,10 @@ class Tensors:
     epsilon: float
 
     def array(self, name: str, *shape: int) -> Floats:
-        return self.checkpoint.array(self._stored(name), *shape)
+        values = self.checkpoint.array(self._stored(name), *shape)
+        if not np.isfinite(values).all():
+            raise CorruptModelError(f"{name} holds a value that is not a finite number")
+        return values
 
     def table(self, name: str, height: int, width: int) -> Matrix:
         return self.checkpoint.matrix(self._stored(f"{name}.weight"), height, width)
