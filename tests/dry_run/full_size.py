@@ -42,6 +42,8 @@ CONFIGS = {
         },
     },
 }
+CONFIGS["dinov2"] = find_card("dinov2-small").config | {"num_hidden_layers": 2, "image_size": 224}
+CONFIGS["vit"] = {"model_type": "vit", "architectures": ["ViTForImageClassification"], "num_hidden_layers": 2}
 CONFIGS["lfm2"] = CONFIGS["lfm2-vl"]["text_config"] | {"model_type": "lfm2"}
 
 

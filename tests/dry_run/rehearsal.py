@@ -19,7 +19,9 @@ from nimble_worker.engine.devices import CUDA_PROVIDER, choose_device
 from nimble_worker.engine.operator_samples import OperatorSamples
 from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.schedule import limits_for
+from nimble_worker.families.encoders.vit import ImageSpec
 from nimble_worker.graph.builder import GraphBuilder
+from nimble_worker.prompts.plan import Plan
 from nimble_worker.worker.known_answers import check_known_answers, check_operators
 from tests.dry_run import card, full_size
 
@@ -41,7 +43,8 @@ def rehearse(model, **flags):
                 engine.run_largest()
                 # The second is a replay, if CUDA graphs are on.
                 for number in range(2):
-                    engine.run(TokenWorkload.parse("592+5x24").plan(number, RANDOM_PREFIX))
+                    text = TokenWorkload.parse("592+5x24").plan(number, RANDOM_PREFIX)
+                    engine.run(Plan((spec.largest(),)) if isinstance(spec, ImageSpec) else text)
 
         known_answers = _error_of(lambda: check_known_answers(spec, device, settings.tunings))
         tested = card.launches()

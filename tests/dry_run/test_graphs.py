@@ -102,10 +102,10 @@ def test_the_dry_run_finds_a_kernel_without_code_for_the_card(on_card):
     assert "could not run the known-answer test" in report["known_answers"]
 
 
-def test_only_t5_and_the_vision_tower_need_cudnn(on_card):
+def test_only_the_decoders_of_text_run_without_cudnn(on_card):
     reports = on_card([("rehearse", {"model": model}) for model in CONFIGS], capability=90, cudnn=False)
     for model, report in zip(CONFIGS, reports, strict=True):
-        is_needed = model in ("flan-t5-base", "lfm2-vl")
+        is_needed = model not in ("nimble", "llama", "lfm2")
         assert ("needs cuDNN 9" in report["known_answers"]) == is_needed == bool(faults_in(report)), model
 
 

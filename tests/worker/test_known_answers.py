@@ -30,7 +30,7 @@ from tests.engine.cuda_stand_in import DEVICE
 from tests.reference_jobs import TICKET
 from tests.store.ollaya_bundle import write_bundle
 
-FAMILIES = ["llama", "nimble", "lfm2-vl", "flan-t5-base"]
+FAMILIES = ["llama", "nimble", "lfm2-vl", "flan-t5-base", "dinov2"]
 VARIANTS = CONFIGS | {
     "relu t5": tiny_models.T5_CONFIG,
     "qwen without delta rule": CONFIGS["nimble"] | {"num_hidden_layers": 1, "full_attention_interval": 1},

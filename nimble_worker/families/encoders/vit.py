@@ -15,7 +15,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 from nimble_worker.checkpoints.files import read_json_object
 from nimble_worker.checkpoints.sources import require
 from nimble_worker.checkpoints.tensors import Floats, Matrix
-from nimble_worker.core.errors import CorruptModelError, ModelError
+from nimble_worker.core.errors import CorruptModelError, ModelError, SettingsError
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.encoder_runner import EncoderSpec, Member
 from nimble_worker.engine.packing import Arrays
@@ -48,6 +48,8 @@ class ImageSpec(EncoderSpec):
 
     def feed(self, run: Sequence[Member], length: int) -> Arrays:
         """The class token's patch is black. As in a convolution, only whole patches are read."""
+        if not all(tree.tiles for tree, _ in run):
+            raise SettingsError("--shape: this model reads images, not token ids")
         grid, patch = self._grid_and_patch
         squares = np.stack([tree.tiles[0].pixels[: grid * patch, : grid * patch] for tree, _ in run])
         patches = squares.reshape(-1, grid, patch, grid, patch, 3).transpose(0, 1, 3, 5, 2, 4)

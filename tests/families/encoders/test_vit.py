@@ -8,7 +8,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from nimble_worker import InvalidJobError, ModelError
+from nimble_worker import InvalidJobError, ModelError, SettingsError
+from nimble_worker.bench.local import LocalSubject
+from nimble_worker.bench.workload import TokenWorkload
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.images import local_images
 from nimble_worker.core.job import Job, job_from
@@ -181,3 +183,11 @@ def test_a_pulled_folder_has_no_tokenizer_and_gives_the_same_bits(tiny, tmp_path
     export_build(recipe, Target("cpu", "fp32"), tmp_path / "pulled", ignore_progress)
     assert not (tmp_path / "pulled" / "tokenizer.json").exists()
     assert outputs(tmp_path / "pulled").tobytes() == outputs(tiny["dinov2"]).tobytes()
+
+
+def test_bench_refuses_a_shape_of_token_ids(tiny):
+    subject = LocalSubject(model_settings(model=str(tiny["vit"]), threads=1), TokenWorkload(9, 1, 1))
+    with subject.built(ignore_progress, random_weights=False) as built, subject.loaded(built) as (prepare, _):
+        run = prepare(0)
+        with pytest.raises(SettingsError, match="--shape: this model reads images"):
+            run()
