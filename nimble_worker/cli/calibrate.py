@@ -46,7 +46,7 @@ def calibrate(
         changes["precision"] = precision_of(settings)
     run = run_with(settings.model_copy(update=changes), labelled, fleet.max_wait)
     calibration, report = calibrating.calibrate(run)
-    texts = calibrating.remembered_texts(run)
+    texts = calibrating.remembered_texts(answer.source for answer in run.answers)
     # On a fleet the fit is compared with the workers' calibration, which an empty file would undo.
     if not (report.gain or settings.balancer):
         calibration, texts, report.temperatures = Calibration(), [], {}

@@ -15,7 +15,14 @@ if TYPE_CHECKING:
 def read_rows(settings: "Settings", dataset: LabelledFileFlags, max_wait: float | None) -> "Labelled":
     from nimble_worker.evaluation.reading import read_labelled
 
-    return read_labelled(dataset.files, dataset_options(dataset, _questions(settings, max_wait)))
+    labelled = read_labelled(dataset.files, dataset_options(dataset, _questions(settings, max_wait)))
+    if settings.model and not settings.balancer:
+        from nimble_worker.evaluation.calibrating import overlap
+        from nimble_worker.store.trained import trained_folder
+
+        if trained := trained_folder(settings):
+            labelled.notes += overlap(settings.model, trained.task.head.fitted_texts, labelled)
+    return labelled
 
 
 def dataset_options(dataset: LabelledFileFlags, questions: tuple["Question", ...]) -> "DatasetOptions":

@@ -57,7 +57,8 @@ JOB_DEADLINE = flag("SECONDS", "How long a job may wait and run. Default: 300.")
 @dataclass
 class ModelFlags:
     model: str | None = _model(
-        "MODEL", "A built-in name, a Hugging Face repository or a folder. Default: flan-t5-base."
+        "MODEL",
+        "A built-in name, a Hugging Face repository or a folder. Default: flan-t5-base, except for train.",
     )
     revision: str | None = _model("REVISION", "The repository's branch, tag or commit.")
     layout: str | None = _model("NAME", "The prompt format. Default: the model family's own.")

@@ -32,6 +32,7 @@ def train(
     from nimble_worker.core.question_sets import load_questions
     from nimble_worker.core.text_files import user_path
     from nimble_worker.evaluation.automation import target_from
+    from nimble_worker.evaluation.calibrating import remembered_texts
     from nimble_worker.evaluation.page import render_page
     from nimble_worker.tasks.folder import check_destination, write_task
     from nimble_worker.training.encoder import Encoder
@@ -58,7 +59,7 @@ def train(
                     name, dataset, labelling, encoder, embeddings, target, on_share
                 )
     check_destination(folder, overwrite)  # another run may have finished meanwhile
-    write_task(folder, model, head)
+    write_task(folder, model, head, remembered_texts(example.source for example in dataset.examples))
     if report:
         write_output(report, render_page(training))
     if as_json:

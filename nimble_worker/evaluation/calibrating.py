@@ -1,6 +1,6 @@
 """What `calibrate` fits and reports. As JSON, the report is a stored format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from nimble_worker.evaluation import fitting
 from nimble_worker.evaluation.fitting import MIN_TEXTS
 from nimble_worker.evaluation.graded import (
     Graded,
+    Source,
     by_question,
     distinct_texts,
     grouped,
@@ -99,20 +100,24 @@ def calibrate(run: Run) -> tuple[Calibration, CalibrationReport]:
     )
 
 
-def remembered_texts(run: Run) -> list[str]:
+def remembered_texts(sources: Iterable[Source]) -> list[str]:
     """The lowest hashes are a fair sample of the texts."""
-    return sorted({answer.source.text_hash[:_HASH_DIGITS] for answer in run.answers})[:_TEXTS_REMEMBERED]
+    return sorted({source.text_hash[:_HASH_DIGITS] for source in sources})[:_TEXTS_REMEMBERED]
+
+
+def overlap(name: object, remembered: Collection[str], labelled: Labelled) -> Iterator[str]:
+    if met := set(remembered) & {row.source.text_hash[:_HASH_DIGITS] for row in labelled.rows}:
+        yield (
+            f"{name} was fitted on texts that are here too ({len(met)} of the {len(remembered)} that it "
+            "remembers), so its figures and thresholds are too hopeful. Evaluate it on other rows."
+        )
 
 
 def cautions(path: Path, labelled: Labelled) -> Iterator[str]:
     """What to know before reading an evaluation of the calibration file at `path`."""
     stored = read_calibration(path)
-    question_sets, texts = set(stored.calibration.question_sets), set(stored.fitted_texts)
-    if met := texts & {row.source.text_hash[:_HASH_DIGITS] for row in labelled.rows}:
-        yield (
-            f"{path} was fitted on texts that are here too ({len(met)} of the {len(texts)} that it "
-            "remembers), so its figures and thresholds are too hopeful. Evaluate it on other rows."
-        )
+    yield from overlap(path, stored.fitted_texts, labelled)
+    question_sets = set(stored.calibration.question_sets)
     if question_sets and not question_sets & {row.source.question_set for row in labelled.rows}:
         yield f"{path} was fitted on another question set, so only its general temperatures apply here."
 

@@ -61,7 +61,7 @@ def export_trained(trained: TrainedFolder, encoder: Path, folder: Path) -> None:
         for name in (*read_manifest(encoder).files, MANIFEST_FILE):
             shutil.copyfile(encoder / name, draft / _ENCODER_FOLDER / name)
         model = trained.task.model.model_copy(update={"folder": _ENCODER_FOLDER})
-        write_task(draft, model, read_head(trained.path, trained.task))
+        write_task(draft, model, read_head(trained.path, trained.task), trained.task.head.fitted_texts)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ reader finds the old task or the new, also in a folder that is a mount point or 
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Final, Self
 
@@ -57,10 +57,14 @@ class TaskModel(_Strict):
 
 
 class _StoredHead(_Strict):
-    """`question_set` ties it to the questions' words and order. Their thresholds may be edited."""
+    """`question_set` ties it to the questions' words and order. Their thresholds may be edited.
+
+    `fitted_texts` are short hashes of a few of its texts, by which `eval` knows them again.
+    """
 
     sha256: _Sha256
     question_set: str
+    fitted_texts: Sequence[str]
 
     @property
     def file_name(self) -> str:
@@ -107,9 +111,10 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise SettingsError(f"--output: {folder} holds other files; name a new or empty folder")
 
 
-def write_task(folder: Path, model: TaskModel, head: FittedHead) -> None:
+def write_task(folder: Path, model: TaskModel, head: FittedHead, fitted_texts: Sequence[str]) -> None:
     data = safetensors.numpy.save(head.arrays)
-    stored = _StoredHead(sha256=hashlib.sha256(data).hexdigest(), question_set=set_digest(head.questions))
+    digest = hashlib.sha256(data).hexdigest()
+    stored = _StoredHead(sha256=digest, question_set=set_digest(head.questions), fitted_texts=fitted_texts)
     task = Task(model=model, head=stored, questions={q.id: q.to_document() for q in head.questions})
     folder.mkdir(parents=True, exist_ok=True)
     _replace(folder / stored.file_name, data)

@@ -53,12 +53,19 @@ def train(cli, encoder):
     return lambda flags="", file="rows.csv": cli(f"train {file} --model {encoder} -o routing {flags}")
 
 
-def test_the_folder_answers_under_the_fingerprint_that_was_reported(train, cli):
+def test_the_folder_answers_under_the_fingerprint_that_was_reported(train):
     report, result = train("--json").json(), result_of("routing")
     assert (result.model, result.answers["team"].choice) == ("routing", "billing")
     assert result.fingerprint.model_dump() == report["fingerprint"]
     assert report["questions"]["team"]["labels"]["billing"]["rows"] == 15
-    assert cli("eval rows.csv --model routing --json").json()["accuracy"] == 1
+
+
+def test_eval_warns_of_rows_that_were_trained_on(train, cli):
+    train()
+    write_rows("new.csv", [(TEXT, "billing")])
+    old, new = (cli(f"eval {name} --model routing --json").json() for name in ("rows.csv", "new.csv"))
+    assert (old["accuracy"], new["accuracy"], new["notes"]) == (1, 1, [])
+    assert "routing was fitted on texts that are here too (16 of the 16" in old["notes"][0]
 
 
 def test_the_same_rows_give_the_same_bytes_in_any_order_and_none_of_their_texts(train):
