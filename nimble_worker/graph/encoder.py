@@ -150,7 +150,7 @@ class EncoderGraph(GraphBuilder):
         self.output("logits", x, np.float32, ["sequences", "outputs"])
 
     def _square(self, mask: str) -> str:
-        return self.op("Expand", mask, self.op("Shape", self.op("Transpose", mask, perm=[0, 1, 3, 2])))
+        return self.op("Expand", mask, self.op("Shape", self.reshape(mask, 0, 1, -1, 1)))
 
     def _first(self, batched: str) -> str:
         return self.reshape(self.op("Gather", batched, self.ints(0), axis=1), -1, self.width)

@@ -42,6 +42,17 @@ CONFIGS = {
         },
     },
 }
+TEXT_ENCODERS = {
+    "minilm": find_card("minilm").config | {"num_hidden_layers": 2},
+    "mpnet": find_card("mpnet").config | {"num_hidden_layers": 2},
+    "distilbert": {
+        "model_type": "distilbert",
+        "architectures": ["DistilBertForSequenceClassification"],
+        "vocab_size": 30522,
+        "n_layers": 2,
+    },
+}
+CONFIGS |= TEXT_ENCODERS
 CONFIGS["dinov2"] = find_card("dinov2-small").config | {"num_hidden_layers": 2, "image_size": 224}
 CONFIGS["vit"] = {"model_type": "vit", "architectures": ["ViTForImageClassification"], "num_hidden_layers": 2}
 CONFIGS["lfm2"] = CONFIGS["lfm2-vl"]["text_config"] | {"model_type": "lfm2"}
