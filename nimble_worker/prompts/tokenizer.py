@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from pydantic_core import from_json, to_json
 
 from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
 from nimble_worker.prompts.plan import Tokens
@@ -35,12 +36,8 @@ class FileTokenizer:
             at = _POST_PROCESSOR.search(source)
             self._processor = json.JSONDecoder().raw_decode(source, at.end())[0] if at else {}
             if _UNIGRAM_OR_WORDPIECE.search(source):
-                spec = json.loads(source)
-                model = spec["model"]
-                self.unknown_id = (
-                    model["vocab"][model["unk_token"]] if "unk_token" in model else model.get("unk_id")
-                )
-                self._for_text = _encoders(json.dumps(_without_controls(spec)))(True)
+                source, self.unknown_id = _without_controls(source)
+                self._for_text = _encoders(source)(True)
                 # A large vocabulary takes a second and much memory to load, and an encoder has no template.
                 self._open_for_templates = lambda: _encoders(data.decode("utf-8-sig"))(False)
             else:
@@ -88,25 +85,25 @@ def _encoders(source: str) -> Callable[[bool], Encoder]:
     return variant
 
 
-def _without_controls(spec: dict[str, Any]) -> dict[str, Any]:
-    """Unigram and WordPiece hold control tokens as ordinary pieces too, which text can match.
+def _without_controls(source: str) -> tuple[str, int | None]:
+    """And the unknown token's id. Unigram and WordPiece hold control tokens as pieces that text can match.
 
     No piece with a space in it can ever match, since spaces are replaced or split on before the search.
     """
-    hidden = {token["content"]: f" {token['content']}" for token in spec["added_tokens"] if token["special"]}
-    model = dict(spec["model"])
-    if "unk_token" in model:
+    spec = from_json(source, cache_strings=False)  # twice as fast as `json` on a large vocabulary
+    model, controls = spec["model"], [token for token in spec["added_tokens"] if token["special"]]
+    hidden = {token["content"]: f" {token['content']}" for token in controls}
+    # Renamed and not removed, as the library numbers added tokens in turn.
+    for token in controls:
+        token["content"] = hidden[token["content"]]
+    if unknown := model.get("unk_token"):
+        unknown_id, model["unk_token"] = model["vocab"].get(unknown), hidden.get(unknown, unknown)
         model["vocab"] = {hidden.get(piece, piece): number for piece, number in model["vocab"].items()}
-        model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
-        # The library numbers added tokens in turn, so one that left would give the next its id.
-        added = [
-            token | {"content": hidden.get(token["content"], token["content"])}
-            for token in spec["added_tokens"]
-        ]
     else:
-        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
-        added = [token for token in spec["added_tokens"] if not token["special"]]
-    return {**spec, "added_tokens": added, "post_processor": None, "model": model}
+        unknown_id = model.get("unk_id")
+        for entry in model["vocab"]:
+            entry[0] = hidden.get(entry[0], entry[0])
+    return to_json(spec | {"post_processor": None}).decode(), unknown_id
 
 
 def _frame(processor: dict[str, Any], pair: bool) -> tuple[Tokens, ...]:

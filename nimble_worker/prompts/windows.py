@@ -12,6 +12,8 @@ from nimble_worker.prompts.plan import Plan, Tokenizer, Tokens, Tree, check_leng
 # Of a whole job, with each window's control tokens.
 MAX_TEXT_TOKENS = 16_384
 
+_UNKNOWN_TOKENS_TO_WARN = 0.25
+
 
 class TextFormat(BaseModel):
     """`window` counts control tokens too. `prompt` goes before the text in every window."""
@@ -46,7 +48,15 @@ class TextReader:
         length = len(body) + len(windows) * len(start + self._end)
         check_length(length, self.max_prompt_tokens, max_prompt_tokens, ("state",))
         trees = tuple(Tree(start + window + self._end, ((),)) for window in windows)
-        return Plan(trees, tuple(unknown_text(self._tokenizer, "state", text, tokens)))
+        return Plan(trees, tuple(self._warnings(text, tokens)))
+
+    def _warnings(self, text: str, tokens: Tokens) -> list[str]:
+        """WordPiece also gives up on a whole word of known characters, if it is over 100 long."""
+        warnings = unknown_text(self._tokenizer, "state", text, tokens)
+        unknown = tokens.count(self._tokenizer.unknown_id)
+        if warnings or unknown <= len(tokens) * _UNKNOWN_TOKENS_TO_WARN:
+            return warnings
+        return [f"state: {unknown} of the {len(tokens)} tokens are unknown to this model"]
 
     def _cased(self, text: str) -> str:
         return text.lower() if self._format.lowercase else text

@@ -16,3 +16,13 @@ def test_text_cannot_spell_a_control_token_of_a_unigram_vocabulary(tmp_path, lef
     assert tokenizer.encode_template("</s>") == (1,)
     assert 1 not in tokenizer.encode("a</s>")
     assert tokenizer.unknown_id == 2
+
+
+def test_a_word_added_after_a_control_token_keeps_its_id(tmp_path):
+    spec = letter_tokenizer()
+    control, size = spec["added_tokens"][0], len(spec["model"]["vocab"])
+    spec["added_tokens"] += [
+        control | {"id": size, "content": "[MASK]"},
+        control | {"id": size + 1, "content": "IBAN", "special": False},
+    ]
+    assert FileTokenizer(json.dumps(spec).encode()).encode("IBAN") == (size + 1,)

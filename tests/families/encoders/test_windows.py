@@ -71,3 +71,5 @@ def test_a_text_that_is_much_unknown_gets_a_warning(layout):
     assert layout.plan(Job("My card never came, and it is a week late \N{SNOWMAN}", ())).warnings == ()
     (warning,) = layout.plan(Job("card 我的卡呢", ())).warnings
     assert warning == "state: 50% of the characters are unknown to this model"
+    (warning,) = layout.plan(Job("my " + "card" * 30, ())).warnings
+    assert warning == "state: 1 of the 2 tokens are unknown to this model"
