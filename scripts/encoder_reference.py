@@ -24,8 +24,9 @@ from nimble_worker.engine.devices import choose_device
 from nimble_worker.engine.lanes import Engine
 from nimble_worker.prompts.plan import Plan
 from nimble_worker.store.resolve import open_model
+from scripts import entailment_reference
 from scripts.vit_reference import image_case
-from tests import tiny_deberta_modernbert, tiny_encoders
+from tests import tiny_deberta_modernbert, tiny_encoders, tiny_entailment
 
 TOLERANCE = 1e-3
 _ZERO_SHOT = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
@@ -93,6 +94,7 @@ CASES |= {
 # Some 400 tokens: beyond ModernBERT's local window, and the distances that DeBERTa tells apart.
 _LONG = (*TEXTS, " ".join(f"Order {n} of {n % 7} lamps came {n * n % 11} days late." for n in range(40)))
 CASES |= {
+    "deberta-zeroshot": partial(entailment_reference.entailment_case, _ZERO_SHOT),
     _ZERO_SHOT: partial(text_case, _ZERO_SHOT, _LONG, layout="classes"),
     "answerdotai/ModernBERT-base": partial(text_case, "answerdotai/ModernBERT-base", _LONG),
 }
@@ -110,14 +112,15 @@ def compare(*names):
 
 def fixtures():
     for tiny in (tiny_encoders, tiny_deberta_modernbert):
-        record(tiny)
+        record(tiny, partial(reference, texts=tiny_encoders.TEXTS))
+    record(tiny_entailment, entailment_reference.reference)
 
 
-def record(tiny):
+def record(tiny, compute):
     recorded = {"made with": {module.__name__: module.__version__ for module in (torch, transformers)}}
     with tempfile.TemporaryDirectory() as scratch:
         for case, write in tiny.WRITERS.items():
-            rows = reference(str(write(Path(scratch, case))), tiny_encoders.TEXTS)
+            rows = compute(str(write(Path(scratch, case))))
             recorded[case] = rows.astype(float).round(6).tolist()
     lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(value)}" for case, value in recorded.items())
     tiny.FIXTURE.write_text(f"{{\n{lines}\n}}\n")

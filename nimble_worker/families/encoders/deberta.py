@@ -1,12 +1,12 @@
 """DeBERTa-v3: BERT's blocks, with no positions but the distances that its attention scores."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from nimble_worker.checkpoints.tensors import Matrix
 from nimble_worker.families.encoders.bert import Bert, BlockNames
@@ -59,6 +59,16 @@ class Deberta(Bert):
     def _joined(cls, kinds: object) -> object:
         return "|".join(map(str, kinds)) if isinstance(kinds, list) else kinds
 
+    @model_validator(mode="after")
+    def _has_far_buckets(self) -> Self:
+        if self._reach - 1 <= self.position_buckets // 2:
+            raise ValueError("max_relative_positions must exceed half of position_buckets by 2 or more")
+        return self
+
+    @property
+    def _reach(self) -> int:
+        return self.max_relative_positions if self.max_relative_positions > 0 else self.positions
+
     def new_graph(self, target: Target) -> EncoderGraph:
         return _DisentangledGraph(target, self.hidden_size, self.num_attention_heads, self.hidden_act)
 
@@ -78,8 +88,7 @@ class Deberta(Bert):
 
     def _buckets(self) -> NDArray[np.int64]:
         """For each offset from -n to n. Near ones have a bucket each; farther ones' widen geometrically."""
-        span, near = self.position_buckets, self.position_buckets // 2
-        reach = self.max_relative_positions if self.max_relative_positions > 0 else self.positions
+        span, near, reach = self.position_buckets, self.position_buckets // 2, self._reach
         offsets = np.arange(-self.longest_run, self.longest_run + 1)
         sizes = np.abs(offsets)
         far = np.ceil(np.log(np.maximum(sizes, near) / near) / np.log((reach - 1) / near) * (near - 1)) + near

@@ -14,6 +14,7 @@ from nimble_worker.families.encoders.sentence_transformers import read_sentence_
 from nimble_worker.families.encoders.vocabulary import tokenizer_from_vocabulary
 from nimble_worker.families.family import GRAPH_FILE, Description, ModelFiles
 from nimble_worker.families.miniature import VOCABULARY
+from nimble_worker.prompts.entailment import EntailmentLayout, entailed_column
 from nimble_worker.prompts.plan import Layout, Plan, Tokenizer, Tokens, Tree
 from nimble_worker.prompts.windows import MAX_TEXT_TOKENS, TextFormat, TextReader
 
@@ -29,7 +30,9 @@ class TextContract(EncoderContract):
 
 
 class TextEncoder(EncoderFamily):
-    contracts: ClassVar[Mapping[str, type[BaseModel]]] = {"embedding": TextContract, "classes": TextContract}
+    contracts: ClassVar[Mapping[str, type[BaseModel]]] = dict.fromkeys(
+        ("embedding", "classes", "entailment"), TextContract
+    )
 
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt = 512
@@ -38,6 +41,12 @@ class TextEncoder(EncoderFamily):
     # sentence-transformers leaves one of these in a cross-encoder's config.
     sbert_ce_default_activation_function: object = None
     sentence_transformers: object = None
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        is_nli = entailed_column([*map(str, (self.id2label or {}).values())]) is not None
+        is_nli = is_nli and self.is_classifier and self.problem_type != "multi_label_classification"
+        return ("entailment",) * is_nli + super().layouts
 
     @property
     def positions(self) -> int:
@@ -77,6 +86,8 @@ class TextEncoder(EncoderFamily):
             raise CorruptModelError(
                 "the manifest has no hash for contract.json; copy or pull the model again"
             )
+        if description.layout == "entailment":
+            return EntailmentLayout(tokenizer, contract.text.window, contract.classes)
         return contract.layout(TextReader(tokenizer, contract.text))
 
     @classmethod
