@@ -45,6 +45,8 @@ CONFIGS = {
 TEXT_ENCODERS = {
     "minilm": find_card("minilm").config | {"num_hidden_layers": 2},
     "mpnet": find_card("mpnet").config | {"num_hidden_layers": 2},
+    "deberta": find_card("deberta-zeroshot").config | {"num_hidden_layers": 2},
+    "modernbert": {"model_type": "modernbert", "vocab_size": 50368, "num_hidden_layers": 2},
     "distilbert": {
         "model_type": "distilbert",
         "architectures": ["DistilBertForSequenceClassification"],

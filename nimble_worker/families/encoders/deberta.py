@@ -103,7 +103,9 @@ class Deberta(Bert):
         if not (find_node(graph, "FusedMatMul") and (attention := find_node(graph, "MultiHeadAttention"))):
             return None
         head_size = width_of(graph) // attribute(attention, "num_heads")
-        return cls.miniature_sizes(graph, head_size) | _MINIATURE
+        # The head has a Gelu, whatever the blocks have.
+        activation = {"hidden_act": "relu"} if find_node(graph, "Relu") else {}
+        return cls.miniature_sizes(graph, head_size) | _MINIATURE | activation
 
 
 class _DisentangledGraph(EncoderGraph):

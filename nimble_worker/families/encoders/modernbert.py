@@ -126,7 +126,7 @@ class ModernBert(TextEncoder):
         sizes = cls.miniature_sizes(graph, width_of(graph) // attribute(rotary, "num_heads"))
         return sizes | {
             "vocab_size": VOCABULARY,
-            "hidden_activation": sizes["hidden_act"],
+            "hidden_activation": "relu" if find_node(graph, "Relu") else sizes["hidden_act"],
             "mlp_bias": bool(find_node(graph, "BiasGelu")),
             "classifier_pooling": "mean" if find_node(graph, "Softmax") else "cls",
         }

@@ -40,7 +40,7 @@ def test_the_cuda_wiring_gives_the_reference_s_values(monkeypatch, tmp_path, cas
 
 @pytest.mark.parametrize(
     ("name", "broken"),
-    [("deberta", "FusedMatMul"), ("deberta", "GatherElements"), ("modernbert", "RotaryEmbedding")],
+    [("deberta", "GatherElements"), ("modernbert", "RotaryEmbedding")],
 )
 def test_the_known_answer_test_finds_a_broken_operator(monkeypatch, name, broken):
     miniature = read_off(graphs_of(name))

@@ -16,6 +16,7 @@ from nimble_worker.families.registry import family_from
 from nimble_worker.graph.builder import Target
 from nimble_worker.prompts.plan import Plan, Tree
 from nimble_worker.store.build import write_graphs
+from nimble_worker.store.cards import find_card
 from tests.families.encoders.rig import built
 from tests.tiny_encoders import LABELS, write_encoder
 
@@ -25,6 +26,8 @@ SIZES = {"vocab_size": VOCABULARY, "hidden_size": 132, "intermediate_size": 300,
 MODELS = {
     "mean": {"model_type": "bert", "num_attention_heads": 3},
     "relative bias": {"model_type": "mpnet", "num_attention_heads": 2},
+    "distances": find_card("deberta-zeroshot").config | SIZES,
+    "local attention": {"model_type": "modernbert", "num_attention_heads": 2},
     "classes": {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_labels": 5},
 }
 
