@@ -6,7 +6,7 @@ FLIDE := $(PEERS)/flide/bin
 LLAMA ?= $(PEERS)/llama.cpp/bin/llama-server
 LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this CPU)
 
-.PHONY: reference compare compare-encoders bench-cpu bench-gpu bench-vision plot
+.PHONY: reference compare compare-encoders bench-cpu bench-encoders bench-gpu bench-vision plot
 
 reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.reference fixtures
@@ -24,6 +24,9 @@ compare-encoders: $(TORCH)/.ready ## Compare encoders with transformers, on thei
 
 bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
 	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server "$(LLAMA_BUILD)=$(LLAMA)" $(ARGS)
+
+bench-encoders: $(READY) $(TORCH)/.ready
+	@$(BIN)/python -m benchmarks.encoders --python $(TORCH)/python $(ARGS)
 
 bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
 	$(BIN)/pip install --quiet --editable '.[cuda]'

@@ -69,7 +69,10 @@ class Peer:
         self.version = self._reply()
 
     def score(self, plan):
-        print(json.dumps([_for_a_peer(tree) for tree in plan.trees]), file=self._process.stdin, flush=True)
+        return self.ask([_for_a_peer(tree) for tree in plan.trees])
+
+    def ask(self, request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._reply()
 
     def close(self):
@@ -117,7 +120,7 @@ def largest_gap(found, expected):
 
 
 def checkpoint_folder(model):
-    source = recipe_for(model_settings(model=model)).weights
+    source = recipe_for(model_settings(model=model)).files.weights
     weight_files(source)
     require(source, "tokenizer.json")
     return require(source, "config.json").parent
