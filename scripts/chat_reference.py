@@ -37,7 +37,10 @@ def reference(name):
                 turns, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
             )["input_ids"]
             row = model(input_ids=ids, logits_to_keep=1, use_cache=False).logits[0, -1]
-            codes = tokenizer.convert_tokens_to_ids(list(unframed.codes[: len(question.options)]))
+            # Llama 2 was trained on `[/INST] A`.
+            space = "\u2581" if tokenizer.chat_template.endswith("[/INST]") else ""
+            letters = unframed.codes[: len(question.options)]
+            codes = tokenizer.convert_tokens_to_ids([space + letter for letter in letters])
             logits.setdefault(title, {})[question.id] = [round(logit, 6) for logit in row[codes].tolist()]
             tokens.setdefault(title, []).append(ids[0].tolist())
     return {"tokens": tokens["ticket"], "logits": logits}

@@ -47,7 +47,7 @@ class DecoderFamily(Family):
         if layout == "chat":
             if stated and self.layouts[0] == "chat":
                 raise SettingsError(
-                    f"layout: {files.sources[-1].label} was trained on the layout nimble, not chat"
+                    f"layout: {files.sources[-1].label} was trained on another prompt; give --layout nimble"
                 )
             chat = self._chat_contract(files)
             return Description(layout, chat.context_length, chat)

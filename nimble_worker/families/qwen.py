@@ -24,6 +24,10 @@ class Qwen2(Llama):
     max_position_embeddings: PositiveInt = 32_768
     use_sliding_window: Literal[False] = False
 
+    @property
+    def rough_parameters(self) -> int:
+        return (4 * self.hidden_size + 3 * self.mlp_size) * self.hidden_size * self.num_hidden_layers
+
 
 class Qwen3(Qwen2):
     model_types = ("qwen3",)

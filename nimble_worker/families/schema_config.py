@@ -1,6 +1,7 @@
 """`schema_config.json`, in which a model trained by Nimble's recipe states its prompt and its attention."""
 
 import re
+from pathlib import PurePath
 
 from nimble_worker.checkpoints.files import read_json_object, sha256_of
 from nimble_worker.checkpoints.sources import FolderSource, Source
@@ -19,17 +20,22 @@ _V3_CHANGES = {"mapping": "decision-index", "max_prompt_tokens": 32_768}
 
 def stated_contract(source: Source) -> Contract | None:
     """None if the source states none. A contract that we do not implement is refused."""
+    name = PurePath(source.label).name
     # Offline, an uncached file counts as absent, which for a Nimble would mean guessing its contract.
-    path = source.find(SCHEMA_CONFIG, required="nimble" in source.label.lower())
+    path = source.find(SCHEMA_CONFIG, required="nimble" in name.lower())
     if path:
         stated = read_json_object(path)
+        if not (stated.get("task") or stated.get("prompt_code_sha256")):
+            raise ModelError(
+                f"{source.label}: {SCHEMA_CONFIG} names no task or prompt code, so its contract is unknown"
+            )
         for key, known in _known_values().items():
             if stated.get(key) not in (None, *known):
                 raise ModelError(
                     f"{source.label}: {SCHEMA_CONFIG} sets {key} to {ascii(stated[key])[:80]}, "
                     "which this release does not implement; it runs the contracts of Nimble v1 to v3"
                 )
-    if _V3_NAME.search(source.label) or (path and _has_v3_adapter(source)):
+    if _V3_NAME.search(name) or (path and _has_v3_adapter(source)):
         return nimble_contract().model_copy(update=_V3_CHANGES)
     return nimble_contract() if path else None
 

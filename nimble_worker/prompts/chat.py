@@ -100,9 +100,12 @@ class ChatLayout:
         # A space before the message joins its first word, and the closing is not the start of a text.
         opening = frame.opening if pictures else frame.opening.rstrip(" ")
         self._opening, self._space = tokenizer.encode_template(opening), frame.opening[len(opening) :]
-        self._closing = encode_after(tokenizer.encode_template, _REQUEST, frame.closing)
+        # After plain text, such as `[/INST]` or `Assistant:`, a reply's first token begins with a space.
+        is_spaced = frame.closing[-1:] not in "\n>" and len(encode_after(tokenizer.encode, ":", " A")) == 1
+        closing = frame.closing.rstrip(" ") if is_spaced else frame.closing
+        self._closing = encode_after(tokenizer.encode_template, _REQUEST, closing)
         self.cached_prefixes = (self._opening,)
-        codes = _single_token_codes(tokenizer)
+        codes = _single_token_codes(tokenizer, is_spaced)
         self.codes, self.code_ids = tuple(codes.values()), tuple(codes)
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
@@ -194,11 +197,11 @@ def _listed(question: Question, option: Option) -> str:
     return f"{label}: {described}" if described else label
 
 
-def _single_token_codes(tokenizer: Tokenizer) -> dict[int, str]:
+def _single_token_codes(tokenizer: Tokenizer, is_spaced: bool) -> dict[int, str]:
     """A to Z, then pairs of them, keeping each that is one token of its own. They set the option limit."""
     codes: dict[int, str] = {}
     for code in (*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))):
-        tokens = encode_after(tokenizer.encode, "\n", code)
+        tokens = encode_after(tokenizer.encode, *((":", f" {code}") if is_spaced else ("\n", code)))
         if len(tokens) == 1 and tokens[0] != tokenizer.unknown_id:
             codes.setdefault(tokens[0], code)
     if list(codes.values())[:2] != ["A", "B"]:

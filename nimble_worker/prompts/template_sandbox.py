@@ -7,6 +7,7 @@ A process of its own can be held to limits, and ended. It imports nothing of the
 import json
 import sys
 from contextlib import suppress
+from datetime import date
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -45,6 +46,8 @@ def _render(source: str, contexts: list[dict[str, Any]]) -> list[str]:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     # A prompt must be the same each time, so there is no chance here, and no clock.
+    # The date is the one that Llama 3's templates take without one.
+    environment.globals["strftime_now"] = date(2024, 7, 26).strftime
     del environment.filters["random"], environment.globals["lipsum"]
     template = environment.from_string(source)
     texts = [template.render(context) for context in contexts]

@@ -24,6 +24,8 @@ class Card(BaseModel):
     temperature: float
     # What `auto` means on a CPU, where it was measured to decide as fp32 does.
     cpu_precision: Precision | None = None
+    # False where an earlier release ran the repository without a card: its name keeps that meaning.
+    claims_repository: bool = True
     weights: Pin
     adapter: Pin | None = None
     config: dict[str, Any]
@@ -41,6 +43,5 @@ def cards() -> tuple[Card, ...]:
 
 
 def find_card(model: str) -> Card | None:
-    return next(
-        (card for card in cards() if model.lower() in (card.name, card.home.repository.lower())), None
-    )
+    by_repository = {card.home.repository.lower(): card for card in cards() if card.claims_repository}
+    return (by_repository | {card.name: card for card in cards()}).get(model.lower())

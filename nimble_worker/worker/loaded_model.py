@@ -154,7 +154,7 @@ class LoadedModel:
         del self._open[run]
         self._changes.announce()
         if ticket.is_answered:
-            self._watchdog.answered(run, ticket.run_seconds(monotonic()))
+            self._watchdog.answered(run, ticket.run_seconds(monotonic()) * ticket.run_share)
         elif answer.cancelled() or ticket.cancelled():
             self._watchdog.failed(run, is_suspicious=False)
         else:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import islice
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from nimble_worker.core.job import Job, Question
 from nimble_worker.core.own_questions import NEEDS_TRAINING, with_own_questions
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import ModelSettings
+from nimble_worker.engine.lanes import Lane
 from nimble_worker.engine.session import Interrupt
 from nimble_worker.prompts.plan import Embedder, Plan, Rows
 from nimble_worker.store.cards import find_card
@@ -32,13 +33,19 @@ _ANY_MODEL = "jev-latest"
 _TYPICAL_TOKENS = 16
 
 
-@dataclass(slots=True)
 class _Work:
-    job: Job
-    ticket: Ticket
-    interrupt: Interrupt
-    wants_embedding: bool
-    plan: Plan = Plan(())  # noqa: RUF009 (it is frozen)
+    def __init__(self, job: Job, wants_embedding: bool) -> None:
+        self.job, self.wants_embedding = job, wants_embedding
+        self.plan = Plan(())
+        # That of the run which holds it.
+        self.interrupt: Interrupt | None = None
+        self.is_cancelled = False
+        self.ticket = Ticket(self._cancel)
+
+    def _cancel(self) -> None:
+        self.is_cancelled = True
+        if self.interrupt:
+            self.interrupt.set()
 
     def fail(self, error: Exception) -> None:
         if self.ticket.running() or self.ticket.set_running_or_notify_cancel():
@@ -104,10 +111,9 @@ class Pipeline:
             self._engine.close()
 
     def _queue(self, job: Job, wants_embedding: bool) -> Ticket:
-        interrupt = Interrupt()
-        ticket = Ticket(interrupt.set)
-        self._start(self._take_waiting, _Work(job, ticket, interrupt, wants_embedding))
-        return ticket
+        work = _Work(job, wants_embedding)
+        self._start(self._run_packs if self._engine.packed_tokens else self._run_next, work)
+        return work.ticket
 
     def _start(self, call: Callable[[], None], *work: _Work) -> Future[None]:
         with self._closing:
@@ -116,30 +122,36 @@ class Pipeline:
             self._waiting.extend(work)
             return self._threads.submit(call)
 
-    def _take_waiting(self) -> None:
-        """One job, or as many as fill a run. None waits for company: they gather while the lanes are busy."""
+    def _run_next(self) -> None:
+        if self._plan(work := self._waiting.popleft()):
+            self._run(lambda: [work])
+
+    def _run_packs(self) -> None:
+        """No job waits for company: they gather while the lanes are busy."""
+        while self._waiting:
+            self._run(self._next_pack)
+
+    def _next_pack(self) -> list[_Work]:
         pack: list[_Work] = []
         room = self._engine.packed_tokens
-        while not pack or room > 0:
-            try:
+        with suppress(IndexError):  # none is waiting
+            while room > 0:
                 work = self._waiting.popleft()
-            except IndexError:
-                break
-            if not self._plan(work):
-                continue
-            if pack and work.ticket.tokens > self._engine.packed_tokens:
-                # Alone, a long job can be interrupted, and holds no short one's answer back.
-                self._run(pack)
-                pack = []
-            pack.append(work)
-            room -= work.ticket.tokens
-        if pack:
-            self._run(pack)
+                if not (work.plan.trees or self._plan(work)):
+                    continue
+                if pack and work.ticket.tokens > self._engine.packed_tokens:
+                    # So that it holds no short job's answer back.
+                    self._waiting.appendleft(work)
+                    break
+                pack.append(work)
+                room -= work.ticket.tokens
+        return pack
 
     def _plan(self, work: _Work) -> bool:
         ticket, started = work.ticket, time.monotonic()
         try:
-            work.interrupt.check()
+            if work.is_cancelled:
+                raise UnavailableError("the job was cancelled")
             if not work.wants_embedding:
                 self.require_answers()
                 work.job = with_own_questions(work.job, self.questions)
@@ -151,33 +163,26 @@ class Pipeline:
         ticket.tokens, ticket.tokens_saved = work.plan.tokens_computed, work.plan.tokens_saved
         return True
 
-    def _run(self, pack: Sequence[_Work]) -> None:
-        try:
-            with self._engine.lane() as lane:
-                pack = [w for w in pack if w.ticket.running() or w.ticket.set_running_or_notify_cancel()]
-                if not pack:
-                    return
-                started = time.monotonic()
-                for work in pack:
-                    work.ticket.start_run(started, 1 / len(pack))
-                try:
-                    whole = Plan(tuple(tree for work in pack for tree in work.plan.trees))
-                    rows = iter(lane.run(whole, pack[0].interrupt))
-                finally:
-                    ended = time.monotonic()
-                    for work in pack:
-                        work.ticket.run_ended_at = ended
-        except Exception as error:
-            if len(pack) == 1:
-                pack[0].fail(error)
-                return
-        else:
+    def _run(self, take: Callable[[], Sequence[_Work]]) -> None:
+        """`take` gives the jobs, once a lane is free."""
+        with self._engine.lane() as lane:
+            pack = [w for w in take() if w.ticket.running() or w.ticket.set_running_or_notify_cancel()]
+            outcome = _run_together(lane, pack) if pack else []
+        if not isinstance(outcome, Exception):
+            rows = iter(outcome)
             for work in pack:
                 self._finish(work, [*islice(rows, len(work.plan.trees))])
-            return
-        # So that only the job at fault fails.
-        for work in pack:
-            self._run([work])
+        elif cancelled := [work for work in pack if work.is_cancelled]:
+            for work in cancelled:
+                work.fail(outcome)
+            if others := [work for work in pack if work not in cancelled]:
+                self._run(others.copy)
+        elif len(pack) == 1:
+            pack[0].fail(outcome)
+        else:
+            # So that only the job at fault fails.
+            for work in pack:
+                self._run([work].copy)
 
     def _finish(self, work: _Work, rows: Sequence[Rows]) -> None:
         try:
@@ -211,6 +216,24 @@ class Pipeline:
         if (card.name if card else job.model) in (None, _ANY_MODEL, self.name):
             return []
         return [f"model: the job names another model than {self.name}, which answered it"]
+
+
+def _run_together(lane: Lane, pack: Sequence[_Work]) -> list[Rows] | Exception:
+    interrupt, started = Interrupt(), time.monotonic()
+    tokens = sum(work.ticket.tokens for work in pack)
+    for work in pack:
+        work.interrupt = interrupt
+        work.ticket.start_run(started, work.ticket.tokens / tokens if tokens else 1.0)
+        if work.is_cancelled:
+            interrupt.set()
+    try:
+        return lane.run(Plan(tuple(tree for work in pack for tree in work.plan.trees)), interrupt)
+    except Exception as error:
+        return error
+    finally:
+        ended = time.monotonic()
+        for work in pack:
+            work.ticket.run_ended_at = ended
 
 
 def open_warmed_up(settings: ModelSettings, on_progress: OnProgress) -> Pipeline:

@@ -54,3 +54,8 @@ def test_a_fine_tune_on_nimble_s_prompt_can_have_it(folder):
 def test_a_setting_that_changes_the_arithmetic_is_refused_by_name(config, change, named):
     with pytest.raises(ModelError, match=named):
         family_from(config | change)
+
+
+def test_the_3b_model_s_wide_mlp_counts_toward_its_precision():
+    shape = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
+    assert family_from(QWEN2_CONFIG | shape).target("cpu", "auto", ()).precision == "fp16"

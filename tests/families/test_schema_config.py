@@ -96,3 +96,15 @@ def test_what_the_first_release_built_rightly_is_kept(tiny_qwen, tmp_path):
     manifest = as_first_release(tmp_path)
     Classifier(tiny_qwen, cache_dir=tmp_path).close()
     assert "model_type" not in json.loads(manifest.read_text())
+
+
+def test_a_contract_of_another_shape_is_refused(tmp_path):
+    folder = tiny_models.write_qwen(tmp_path)
+    (folder / "schema_config.json").write_text('{"version": 5, "attention_mode": "bidirectional"}')
+    with pytest.raises(ModelError, match="its contract is unknown"):
+        Classifier(folder)
+
+
+def test_a_parent_folder_s_name_selects_no_contract(tmp_path):
+    folder = tiny_models.write_qwen(tmp_path / "nimble-9b-v3-comparison" / "base")
+    assert open_layout(model_settings(model=str(folder))).max_prompt_tokens == 8192

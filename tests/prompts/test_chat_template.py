@@ -61,3 +61,7 @@ def test_a_template_may_take_the_system_message_as_a_string_only():
         "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
     )
     assert frame_of(source, images=True) == Frame(f"Rules: {SYSTEM_PROMPT}", "")
+
+
+def test_a_template_s_date_is_fixed():
+    assert frame_of("{{ strftime_now('%d %b %Y') }}" + MESSAGE).opening == "26 Jul 2024"

@@ -218,3 +218,9 @@ def test_nimble_s_card_describes_the_published_number_of_parameters():
 
     family_from(find_card("nimble").config).read(checkpoint := Counting())
     assert checkpoint.total == 8_953_803_264
+
+
+def test_a_repository_that_ran_before_its_card_keeps_its_name_and_its_cache():
+    assert find_card("flan-t5-large").weights.repository == "google/flan-t5-large"
+    assert find_card("google/flan-t5-large") is None
+    assert find_card("Google/FLAN-T5-base").name == "flan-t5-base"
