@@ -6,6 +6,7 @@ Times are `time.monotonic()`'s, which is the event loop's clock too.
 import asyncio
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -31,6 +32,32 @@ class Changes:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(None if until == math.inf else until):
                 await self._next.wait()
+
+
+class Inbox:
+    """Calls from other threads to the running loop. Those that come in a burst wake it only once."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._is_due = False
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        if not self._is_due:
+            self._is_due = True
+            with suppress(RuntimeError):  # the loop has closed, so nobody waits
+                self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._is_due = False
+        while self._calls:
+            self._calls.popleft()()
+
+
+async def off_loop(work: Callable[[], T], *, is_small: bool) -> T:
+    """Small work is done here and now: going to a thread and back would cost more than it does."""
+    return work() if is_small else await asyncio.to_thread(work)
 
 
 def in_daemon_thread(work: Callable[[], T]) -> Future[T]:

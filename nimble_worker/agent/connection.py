@@ -14,7 +14,7 @@ from websockets.asyncio.client import ClientConnection
 from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score
 from nimble_worker.agent.model_host import ModelHost
 from nimble_worker.agent.timing import Timing
-from nimble_worker.aio import Changes
+from nimble_worker.aio import Changes, off_loop
 from nimble_worker.chat.conversations import ChatJob
 from nimble_worker.core.errors import (
     FingerprintMismatchError,
@@ -31,6 +31,8 @@ from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import chat_job_in, is_queue_probe, pin_in
 from nimble_worker.paddler.reply import Reply
+
+_SMALL_PROMPT_CHARACTERS = 2048
 
 
 class Connection:
@@ -156,13 +158,20 @@ class Connection:
 
     async def _answer(self, open_job: OpenJob) -> None:
         prompt = open_job.prompt
+        # A schema of a few lines can expand to a thousand questions.
+        is_small = (
+            isinstance(prompt, incoming.RawPrompt)
+            and prompt.grammar is None
+            and len(prompt.raw_prompt) <= _SMALL_PROMPT_CHARACTERS
+        )
         try:
             with self._host.job_open():
-                chat_job, pin = await asyncio.to_thread(
-                    lambda: (chat_job_in(prompt, self._questions), pin_in(prompt))
+                chat_job, pin = await off_loop(
+                    lambda: (chat_job_in(prompt, self._questions), pin_in(prompt)), is_small=is_small
                 )
                 result = await self._score(chat_job, pin)
-            reply = Reply(await asyncio.to_thread(chat_job.reply, result), result.usage.input_tokens)
+            text = await off_loop(lambda: chat_job.reply(result), is_small=is_small and result.is_small)
+            reply = Reply(text, result.usage.input_tokens)
         except NimbleError as error:
             reply = Reply.of_error(error)
         except Exception as error:

@@ -51,8 +51,9 @@ class Output:
 
     def write(self, row: Row, outcome: Result | NimbleError) -> None:
         result = RowResult.of(row.number, outcome)
-        self._append(self._lines.prefix(row) + self._lines.suffix(result))
-        self.summary.add(result.flat())
+        flat = result.flat()
+        self._append(self._lines.prefix(row) + self._lines.suffix(result, flat))
+        self.summary.add(flat)
 
     def finish(self) -> None:
         pass
@@ -186,14 +187,14 @@ class FileOutput(Output):
             raise ValueError("more than the input's rows")
 
     def _append(self, record: bytes) -> None:
-        with self._writing():
-            try:
-                left = memoryview(record)
-                while left:
-                    left = left[self._file.write(left) :]
-            except BaseException:
-                with suppress(OSError):
-                    self._file.truncate(self._size)
+        try:
+            left = memoryview(record)
+            while left:
+                left = left[self._file.write(left) :]
+        except BaseException:
+            with suppress(OSError):
+                self._file.truncate(self._size)
+            with self._writing():
                 raise
         self._size += len(record)
 

@@ -70,7 +70,9 @@ def as_json(cell: object) -> Any:
 
 
 def as_text(cell: object) -> str:
+    if cell is None or isinstance(cell, bool):
+        return "" if cell is None else "true" if cell else "false"
     value = cell if isinstance(cell, str) else as_json(cell)
-    if isinstance(value, str | float):
+    if isinstance(value, (str, float)):
         return str(value)
     return "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,9 +1,11 @@
 """Scores a stream of jobs in order, holding only a few at a time."""
 
+import asyncio
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import islice, starmap
 from typing import TypeVar
 
 from nimble_worker.aio import LoopThread
@@ -17,6 +19,7 @@ from nimble_worker.core.settings import Settings
 
 Tag = TypeVar("Tag")
 Outcome = Result | NimbleError
+_Group = list[tuple[Job | NimbleError, Future[Outcome]]]
 
 # What lies in the job itself. Any other error would strike the next row too, so it ends the run.
 _ROW_ERRORS = (InvalidJobError, ScoringError, DeadlineError)
@@ -72,22 +75,43 @@ def score_in_order(
     An error given in place of a job passes through. Closing the generator withdraws the open jobs.
     """
     waiting: deque[tuple[Tag, Future[Outcome], int]] = deque()
-    held_bytes = 0
+    groups: deque[Future[None]] = deque()
+    rest, held_bytes = iter(jobs), 0
     try:
-        for tag, job in jobs:
-            size = sum(len(image.data) for image in job.images) if isinstance(job, Job) else 0
-            waiting.append((tag, _loop.submit(_outcome_of, scorer, job), size))
-            held_bytes += size
-            while len(waiting) >= _LOOKAHEAD * scorer.capacity or held_bytes > _MOST_IMAGE_BYTES:
+        while True:
+            # Several go at once, as waking the loop for each would slow short jobs.
+            group: _Group = []
+            for tag, job in islice(rest, max(1, scorer.capacity // 2)):
+                size = sum(len(image.data) for image in job.images) if isinstance(job, Job) else 0
+                group.append((job, outcome := Future[Outcome]()))
+                outcome.set_running_or_notify_cancel()
+                waiting.append((tag, outcome, size))
+                if (held_bytes := held_bytes + size) > _MOST_IMAGE_BYTES:
+                    break
+            if group:
+                groups.append(_loop.submit(_score_group, scorer, group))
+            while groups and groups[0].done():
+                groups.popleft()
+            most = _LOOKAHEAD * scorer.capacity if group else 1
+            while len(waiting) >= most or held_bytes > _MOST_IMAGE_BYTES:
                 first, outcome, size = waiting.popleft()
                 held_bytes -= size
                 yield first, wait_for(outcome)
-        while waiting:
-            first, outcome, _ = waiting.popleft()
-            yield first, wait_for(outcome)
+            if not group:
+                return
     finally:
-        for _, outcome, _ in reversed(waiting):
-            outcome.cancel()
+        for sent in reversed(groups):
+            sent.cancel()
+
+
+async def _score_group(scorer: Scorer, group: _Group) -> None:
+    async def settle(job: Job | NimbleError, outcome: Future[Outcome]) -> None:
+        try:
+            outcome.set_result(await _outcome_of(scorer, job))
+        except (Exception, asyncio.CancelledError) as error:
+            outcome.set_exception(error)
+
+    await asyncio.gather(*starmap(settle, group))
 
 
 async def _outcome_of(scorer: Scorer, job: Job | NimbleError, tries: int = 1) -> Outcome:

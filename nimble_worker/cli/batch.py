@@ -83,6 +83,7 @@ def _with_earlier_precision(settings: "Settings", precision: str) -> "Settings":
 
 def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     """Returns the summary's last line."""
+    import gc
     import time
 
     from nimble_worker.batch.run import fill
@@ -109,6 +110,9 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
         model, started = model_of(scorer), time.perf_counter()
         if not (output.jobs.questions or model.questions):
             raise questions_needed()
+        # Each full collection would otherwise walk all that the imports and the model hold.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         with row_progress(output.jobs.table.total, kept, shown=not output.is_terminal) as advance:
             fill(output, scorer, advance)
         rate = (output.summary.rows - kept) / (time.perf_counter() - started)

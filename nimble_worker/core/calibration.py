@@ -24,7 +24,7 @@ class Adjustment:
             shifted = [value + self.offsets.get(option.key, 0.0) for value, option in pairs]
             largest = max(shifted)
             scaled = [value - largest for value in shifted]
-        weights = [math.exp(value) for value in scaled]
+        weights = list(map(math.exp, scaled))
         total = math.fsum(weights)
         return [weight / total for weight in weights]
 

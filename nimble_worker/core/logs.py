@@ -11,4 +11,5 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
     logging.getLogger("nimble_worker"),
     wrapper_class=structlog.stdlib.BoundLogger,
     processors=[structlog.stdlib.filter_by_level, structlog.stdlib.render_to_log_kwargs],
+    cache_logger_on_first_use=True,
 )

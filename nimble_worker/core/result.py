@@ -101,6 +101,12 @@ class Result(_Record):
     fingerprint: Fingerprint
     warnings: tuple[str, ...] = Field(default=(), exclude_if=lambda warnings: not warnings)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it has few enough numbers to be written out in well under a millisecond."""
+        sizes = (1 if each.type == "noul" else len(each.probabilities) for each in self.answers.values())
+        return len(self.answers) <= 64 and sum(sizes) <= 512
+
     def to_json(self, *, indent: int | None = None) -> str:
         """ASCII only, as some line readers split on Unicode's own separators."""
         return self.model_dump_json(indent=indent, ensure_ascii=True)

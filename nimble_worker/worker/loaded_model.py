@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from nimble_worker.aio import Changes, in_daemon_thread
+from nimble_worker.aio import Changes, Inbox, in_daemon_thread
 from nimble_worker.core.errors import (
     FingerprintMismatchError,
     HungError,
@@ -45,6 +46,16 @@ class _OpenJob:
         self.error = self.error or error
         self.answer.cancel()
 
+    def deliver(self) -> None:
+        if self.answer.done():
+            return
+        if self.ticket.cancelled():
+            self.answer.cancel()
+        elif error := self.ticket.exception():
+            self.answer.set_exception(error)
+        else:
+            self.answer.set_result(self.ticket.result())
+
 
 class LoadedModel:
     """After a hang or a failed canary it refuses every job, and `health` says why. Call `start` first.
@@ -80,6 +91,7 @@ class LoadedModel:
 
         `on_fault` is told the reason for a later fault.
         """
+        self._inbox = Inbox()
         self._ticking = asyncio.create_task(self._keep_ticking())
         self._checking = asyncio.create_task(self._check(max(2, self._pipeline.lanes)))
         try:
@@ -127,14 +139,21 @@ class LoadedModel:
         if self._fault:
             raise UnavailableError(self._fault)
         ticket, run = self._pipeline.enqueue(job), self._watchdog.opened()
-        self._open[run] = _OpenJob(ticket, asyncio.wrap_future(ticket))
+        self._open[run] = _OpenJob(ticket, asyncio.Future())
+        # Not the job itself, whose cycle with its ticket would keep its images until a collection.
+        ticket.add_done_callback(lambda _: self._inbox.post(partial(self._deliver, run)))
         return run
+
+    def _deliver(self, run: Run) -> None:
+        if job := self._open.get(run):
+            job.deliver()
 
     async def _answer(self, run: Run) -> Result:
         job = self._open[run]
         try:
             return await job.answer
         except asyncio.CancelledError:
+            job.ticket.cancel()
             task = asyncio.current_task()
             if job.error is None or (task and task.cancelling()):
                 raise
@@ -151,8 +170,9 @@ class LoadedModel:
         run.tokens, run.is_running = ticket.tokens, ticket.is_on_device
         if not is_done:
             return
-        del self._open[run]
-        self._changes.announce()
+        self._open.pop(run).deliver()
+        if not self._open:
+            self._changes.announce()
         if ticket.is_answered:
             self._watchdog.answered(run, ticket.run_seconds(monotonic()) * ticket.run_share)
         elif answer.cancelled() or ticket.cancelled():

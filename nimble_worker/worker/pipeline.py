@@ -212,7 +212,7 @@ class Pipeline:
         )
 
     def _other_model(self, job: Job) -> list[str]:
-        card = find_card(job.model or "")
+        card = find_card(job.model) if job.model else None
         if (card.name if card else job.model) in (None, _ANY_MODEL, self.name):
             return []
         return [f"model: the job names another model than {self.name}, which answered it"]

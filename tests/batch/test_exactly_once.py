@@ -13,8 +13,10 @@ import pytest
 
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.run import fill, open_output
+from nimble_worker.batch.scoring import score_in_order
 from nimble_worker.batch.table import open_table
 from nimble_worker.core.blocking import wait_for
+from nimble_worker.core.job import Job
 from nimble_worker.core.question_sets import load_questions
 from tests.batch.rig import HEADER, QUESTIONS, TICKETS, InstantScorer, as_csv
 
@@ -225,3 +227,12 @@ def test_a_full_disk_loses_nothing_that_was_written(batch, name, rows):
     assert (kept.endswith(b"\n"), kept.count(b"\n") >= 4) == (True, True)
     assert batch("in.txt", "-o", name, "--resume").status == 0
     assert content_of(name) == unbroken
+
+
+def test_a_failure_among_jobs_sent_together_keeps_every_row_before_it():
+    scorer, kept = InstantScorer(), []
+    scorer.capacity, scorer.faults["70"] = 16, RuntimeError("the model broke")
+    with pytest.raises(RuntimeError, match="the model broke"):
+        kept.extend(tag for tag, _ in score_in_order(scorer, ((n, Job(str(n), ())) for n in range(1000))))
+    assert kept == list(range(70))
+    assert len(scorer.jobs) < 200

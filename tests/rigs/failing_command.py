@@ -19,6 +19,9 @@ class FailingPipeline(FakePipeline):
     def warm_up(self):
         pass
 
+    def require_answers(self):
+        pass
+
     def _score(self, job):
         result = super()._score(job)
         if any(state.startswith("drift") for state in self.started):

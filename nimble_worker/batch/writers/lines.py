@@ -9,6 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import IO
 
 from nimble_worker.batch.row_results import Flat, RowResult, output_names
@@ -34,7 +35,7 @@ class JsonLines:
         text = json.dumps(cells, ensure_ascii=False, separators=(",", ":"))
         return _json_bytes(text)[:-1] + (b"," if cells else b"")
 
-    def suffix(self, result: RowResult) -> bytes:
+    def suffix(self, result: RowResult, flat: Flat) -> bytes:
         return _json_bytes(result.model_dump_json())[1:] + b"\n"
 
     def read_suffix(self, stream: IO[bytes]) -> Flat | None:
@@ -69,14 +70,16 @@ class Delimited:
         self._labels = {
             escape_formula(option.key): option.key for asked in questions for option in asked.options
         }
+        # `writerow` returns what `write` does, which here is the line.
+        self._writer = csv.writer(SimpleNamespace(write=str), delimiter=delimiter)
         self.names = output_names(columns, self._added)
         self.header = "\ufeff".encode() * with_bom + self._line([*self.names.values(), *self._added])
 
     def prefix(self, row: Row) -> bytes:
         return self._line([*map(row.cells.get, self.names), None]).removesuffix(b"\r\n")
 
-    def suffix(self, result: RowResult) -> bytes:
-        return self._line(map(result.flat().get, self._added))
+    def suffix(self, result: RowResult, flat: Flat) -> bytes:
+        return self._line(map(flat.get, self._added))
 
     def read_suffix(self, stream: IO[bytes]) -> Flat | None:
         suffix = b""
@@ -94,9 +97,8 @@ class Delimited:
         }
 
     def _line(self, cells: Iterable[object]) -> bytes:
-        line = io.StringIO()
-        csv.writer(line, delimiter=self._delimiter).writerow(escape_formula(as_text(cell)) for cell in cells)
-        return line.getvalue().encode(errors="backslashreplace")
+        line: str = self._writer.writerow([escape_formula(as_text(cell)) for cell in cells])
+        return line.encode(errors="backslashreplace")
 
 
 def escape_formula(text: str) -> str:
@@ -105,6 +107,8 @@ def escape_formula(text: str) -> str:
 
 
 def _json_bytes(text: str) -> bytes:
+    if text.isascii() and "\x7f" not in text:
+        return text.encode()
     escaped = _UNSAFE_IN_A_LINE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", text)
     # A lone surrogate's replacement is also its escape in JSON.
     return escaped.encode(errors="backslashreplace")
