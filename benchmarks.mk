@@ -6,7 +6,7 @@ FLIDE := $(PEERS)/flide/bin
 LLAMA ?= $(PEERS)/llama.cpp/bin/llama-server
 LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this CPU)
 
-.PHONY: reference compare compare-encoders bench-cpu bench-encoders bench-gpu bench-vision plot
+.PHONY: reference compare compare-encoders bench-cpu bench-encoders bench-gpu bench-learning bench-vision plot
 
 reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.reference fixtures
@@ -31,6 +31,9 @@ bench-encoders: $(READY) $(TORCH)/.ready
 bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
 	$(BIN)/pip install --quiet --editable '.[cuda]'
 	@$(BIN)/python -m benchmarks.gpu --python $(TORCH)/python --flide-python $(FLIDE)/python $(ARGS)
+
+bench-learning: $(READY) ## Measure what `train` learns from the public data sets in DATA
+	@$(BIN)/python -m benchmarks.learning $(DATA) $(ARGS)
 
 bench-vision: $(READY) $(TORCH)/.ready
 	@$(BIN)/python -m benchmarks.vision --python $(TORCH)/python $(ARGS)
