@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 CUDA_PACKAGES := $(VENV)/cuda-13.0
 CUDA_HEADERS := $(CUDA_PACKAGES)/nvidia/cu13/include
 
-.PHONY: demo test test-cuda gpu-memory lint format
+.PHONY: demo test test-tutorial test-cuda gpu-memory lint format
 
 demo: $(READY) ## Classify the sample tickets
 	@for ticket in examples/tickets/*.txt; do \
@@ -17,6 +17,9 @@ demo: $(READY) ## Classify the sample tickets
 
 test: $(READY) ## Run the tests
 	$(BIN)/pytest
+
+test-tutorial: $(READY) ## Follow the tutorial's training, which downloads the default encoder
+	$(BIN)/pytest -m real_encoder
 
 test-cuda: $(CUDA_HEADERS) ## Run ONNX Runtime's CUDA provider on a card that computes nothing
 	CUDA_HEADERS="$(CUDA_HEADERS)" $(BIN)/pytest -m dry_run tests/dry_run

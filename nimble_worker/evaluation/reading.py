@@ -37,12 +37,14 @@ class DatasetOptions:
 
     @property
     def wanted_columns(self) -> list[str]:
+        """No question that may be a tag: a row that lists several would pass for the header."""
+        tags = [q for q in self.questions if q.kind == "noul" and (self.tags_columns or not q.instructions)]
         return [
             *(self.text_columns or [TEXT_COLUMN]),
             *self.image_columns,
             *(given.partition("=")[2] or given for given in self.label_columns),
             *(self.tags_columns or [TAGS_COLUMN] * bool(self.questions)),
-            *(question.id for question in self.questions),
+            *(question.id for question in self.questions if question not in tags),
         ]
 
 

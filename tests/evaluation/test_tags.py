@@ -45,3 +45,9 @@ def test_tags_are_printed_as_one_table(tagged):
 def test_a_column_of_other_tags_is_not_taken_for_labels(tagged):
     Path("set.json").write_text(json.dumps({tag: {"type": "noul"} for tag in ("urgent", "angry")}))
     assert "has no column named after a question" in tagged("text,tags,when").err
+
+
+def test_a_row_of_many_tags_is_not_taken_for_the_header(tagged, cli):
+    Path("set.json").write_text(json.dumps({tag: {"type": "noul"} for tag in "abcde"}))
+    Path("many.csv").write_text("text,tags\none,a\ntwo,a;b;c;d;e\nthree,b\n")
+    assert cli("eval many.csv -q set.json --json").json()["tags"]["micro"]["rows"] == 7
