@@ -9,7 +9,7 @@ from rich.text import Text
 from nimble_worker.cli.terminal import printable
 from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, Result
 
-_BAR_WIDTH = 20
+_BAR_WIDTH, _NARROW_BAR_WIDTH = 20, 6
 _MOST_OPTIONS_SHOWN = 8
 
 
@@ -20,7 +20,16 @@ def print_result(result: Result, *, ranked: bool = False) -> None:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("question", "answer", "option"):
         table.add_column(heading, overflow="fold")
-    table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
+    labels = (
+        key
+        for each in result.answers.values()
+        if isinstance(each, ChoiceAnswer)
+        for key in each.probabilities
+    )
+    # A label shows twice in its row, and reads badly once it is folded.
+    is_crowded = ranked and 2 * max(map(len, labels), default=0) + 45 > console.width
+    width = _NARROW_BAR_WIDTH if is_crowded else _BAR_WIDTH
+    table.add_column("probability", no_wrap=True, min_width=width + 7)
     left_out = _unlikely_tags(result) if ranked else set()
     for question, answer in result.answers.items():
         if question in left_out:
@@ -33,10 +42,10 @@ def print_result(result: Result, *, ranked: bool = False) -> None:
         if answer.review:
             first_columns[1] = Text.assemble((printable(chosen), "bold yellow"), (" (review)", "yellow"))
         for label, probability in shown:
-            filled = round(probability * _BAR_WIDTH)
+            filled = round(probability * width)
             bar = Text.assemble(
                 (full * filled, "green" if probability == likeliest else ""),
-                (empty * (_BAR_WIDTH - filled), "dim"),
+                (empty * (width - filled), "dim"),
                 f" {probability:6.1%}",
             )
             table.add_row(*first_columns, Text(printable(label)), bar)

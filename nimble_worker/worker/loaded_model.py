@@ -183,8 +183,10 @@ class LoadedModel:
     async def _keep_ticking(self) -> None:
         while True:
             await asyncio.sleep(self._timing.tick)
-            for run in list(self._open):
-                self._update(run)
+            # A batch keeps a thousand jobs waiting, of which there is nothing to tell.
+            for run, job in list(self._open.items()):
+                if job.ticket.run_started_at is not None or job.answer.done():
+                    self._update(run)
             for run in self._watchdog.tick(monotonic()):
                 log.warning(
                     "interrupting a run that is overdue", tokens=run.tokens, seconds=round(run.seconds)

@@ -59,7 +59,7 @@ function card(id, answer, ranked) {
   ];
   return element(
     "article",
-    "answer",
+    isRanked ? "answer ranked" : "answer",
     element("div", "verdict", ...heading),
     ...folded(options, (option) => row(option, option === best), isRanked ? 0 : options.length),
   );
