@@ -111,7 +111,7 @@ def single(options, scratch, texts, _):
         chosen = [text for text in texts[::4] if classifier.classify(text).usage.input_tokens == 15]
         threads = [{"own_threads": count} for count in sorted({1, usable_cores()})]
         peers = [Encoder(options.python, "st"), at_its_best(options.python, "onnx", threads, chosen)]
-        ours = classifier.embed(Job(chosen[0], ())).result()
+        ours = classifier._pipeline.embed(Job(chosen[0], ())).result()
         contestants = {"ours": Task(classifier), **{peer.version: OneByOne(peer) for peer in peers}}
         medians, _ = race(contestants, [chosen[at : at + 10] for at in range(0, len(chosen) - 9, 10)] * 3)
     emit(work="one text", runner="ours", ms=medians["ours"] / 10, texts=len(chosen))

@@ -15,11 +15,13 @@ from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.strict_json import plain_json
 from nimble_worker.core.text_files import user_path
 
+IMAGE_COLUMN = "image"
+
 
 class RowJobs:
     """One text column is the state. Several make it an object, under the names as they were asked for.
 
-    With no text column named, it is `text`. An image's path is relative to the table's file.
+    With no column named, it is `text`, or else `image`. An image's path is relative to the table's file.
     Without `questions`, the model's own are asked.
     """
 
@@ -35,6 +37,8 @@ class RowJobs:
     ) -> None:
         self.table, self.questions, self.logits = table, with_threshold(questions, threshold), logits
         self.threshold = None if questions else threshold
+        if not (text_columns or image_columns or table.find(TEXT_COLUMN)) and table.find(IMAGE_COLUMN):
+            image_columns = [IMAGE_COLUMN]
         if not text_columns and (not image_columns or table.find(TEXT_COLUMN)):
             text_columns = [TEXT_COLUMN]
         self._paths = {name: table.field(name, "--text-column") for name in text_columns}

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from nimble_worker.batch.columns import TEXT_COLUMN, listed, quoted
-from nimble_worker.batch.row_jobs import RowJobs
+from nimble_worker.batch.row_jobs import IMAGE_COLUMN, RowJobs
 from nimble_worker.batch.rows import NoValue, Row, as_text, at_path, clipped
 from nimble_worker.batch.table import Table, open_table
 from nimble_worker.core.errors import InvalidJobError, NimbleError, SettingsError
@@ -20,7 +20,7 @@ from nimble_worker.evaluation.reading import TAGS_COLUMN, DatasetOptions, LabelC
 from nimble_worker.evaluation.runs import Failure
 from nimble_worker.training.labelling import Example
 
-_IMAGE_COLUMN, _LABEL_COLUMN = "image", "label"
+_LABEL_COLUMN = "label"
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Dataset:
 def open_dataset(sources: Sequence[str], options: DatasetOptions) -> Iterator[Dataset]:
     """The first file decides the columns that no flag names. Raises SettingsError."""
     with ExitStack() as stack:
-        wanted = options.wanted_columns + [_IMAGE_COLUMN] * (
+        wanted = options.wanted_columns + [IMAGE_COLUMN] * (
             not (options.text_columns or options.image_columns)
         )
         tables = [stack.enter_context(open_table(s, options.options, wanted)) for s in dict.fromkeys(sources)]
@@ -71,9 +71,6 @@ def open_dataset(sources: Sequence[str], options: DatasetOptions) -> Iterator[Da
 
 
 def _with_columns(table: Table, options: DatasetOptions) -> DatasetOptions:
-    has_input = options.text_columns or options.image_columns or table.find(TEXT_COLUMN)
-    if not has_input and (image := table.find(_IMAGE_COLUMN)):
-        options = replace(options, image_columns=[image])
     jobs = RowJobs(table, (), options.text_columns, options.image_columns)
     if jobs.text_columns and jobs.image_columns:
         raise SettingsError(

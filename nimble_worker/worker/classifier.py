@@ -9,7 +9,7 @@ from typing import Any, Literal
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.blocking import BlockingClassifier, submit_checked
 from nimble_worker.core.job import Job
-from nimble_worker.core.result import Result
+from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.core.scorer import Progress
 from nimble_worker.core.settings import model_settings
 from nimble_worker.worker.pipeline import Pipeline
@@ -17,7 +17,7 @@ from nimble_worker.worker.pipeline import Pipeline
 PathLike = str | os.PathLike[str]
 
 
-class Classifier(Pipeline, BlockingClassifier):
+class Classifier(BlockingClassifier):
     """Answers typed questions about a text. Safe to share between threads.
 
         with Classifier() as classifier:
@@ -48,10 +48,31 @@ class Classifier(Pipeline, BlockingClassifier):
             device=device, precision=precision, threads=threads, lanes=lanes, gpu_tuning=gpu_tuning,
             cache_dir=cache_dir,
         )  # fmt: skip
-        super().__init__(settings, on_progress or ignore_progress)
+        self._pipeline = Pipeline(settings, on_progress or ignore_progress)
+
+    @property
+    def name(self) -> str:
+        return self._pipeline.name
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self._pipeline.fingerprint
+
+    @property
+    def lanes(self) -> int:
+        """How many runs are on the device at once."""
+        return self._pipeline.lanes
 
     def submit(self, job: Job | Mapping[str, Any], *, max_prompt_tokens: int | None = None) -> Future[Result]:
         """Queue a job without blocking. Cancelling the future drops the job, or stops its run."""
         return submit_checked(
-            job, lambda job: self.enqueue(replace(job, max_prompt_tokens=max_prompt_tokens))
+            job, lambda job: self._pipeline.enqueue(replace(job, max_prompt_tokens=max_prompt_tokens))
         )
+
+    def warm_up(self) -> None:
+        """See that the largest job fits, so that a device too small for it fails now and not under load."""
+        self._pipeline.warm_up()
+
+    def close(self) -> None:
+        """Finish the jobs already submitted, then free the model."""
+        self._pipeline.close()

@@ -13,9 +13,10 @@ class Ticket(Future[Result]):
     Cancelling it also stops a job that is running; that job then fails with UnavailableError.
     """
 
-    def __init__(self, interrupt: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._interrupt = interrupt
+        self._interrupt: Callable[[], None] = lambda: None
+        self.is_withdrawn = False
         self.submitted_at = time.monotonic()
         self.tokenize_seconds = 0.0
         self.tokens = self.tokens_saved = 0
@@ -25,11 +26,15 @@ class Ticket(Future[Result]):
         self.run_ended_at: float | None = None
 
     def cancel(self) -> bool:
+        self.is_withdrawn = True
         self._interrupt()
         return super().cancel()
 
-    def start_run(self, now: float, share: float) -> None:
+    def start_run(self, now: float, share: float, interrupt: Callable[[], None]) -> None:
         self.run_started_at, self.run_ended_at, self.run_share = now, None, share
+        self._interrupt = interrupt
+        if self.is_withdrawn:
+            interrupt()
 
     @property
     def is_on_device(self) -> bool:
