@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from nimble_worker.batch.columns import TEXT_COLUMN, listed, quoted
+from nimble_worker.batch.columns import listed, quoted
 from nimble_worker.batch.row_jobs import IMAGE_COLUMN, RowJobs
 from nimble_worker.batch.rows import NoValue, Row, as_text, at_path, clipped
 from nimble_worker.batch.table import Table, open_table

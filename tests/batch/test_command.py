@@ -139,6 +139,13 @@ def test_image_paths_are_relative_to_the_input_and_a_missing_one_is_its_rows_err
     assert "never fetched" in done.rows[4]["error"]["message"]
 
 
+def test_without_a_text_column_the_column_image_is_read(batch):
+    Path("a.png").write_bytes(b"picture")
+    Path("photos.csv").write_text("id,Image\n1,a.png\n")
+    batch("photos.csv")
+    assert [[image.data for image in job.images] for job in batch.scorer.jobs] == [[b"picture"]]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -14,7 +14,7 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf
 
 @pytest.fixture(scope="module")
 def examples(real_model):
-    model = Borrowed(real_model())
+    model = Borrowed(real_model()._pipeline)
     api = Running(lambda: model).when_ready()
 
     def in_language(language):
