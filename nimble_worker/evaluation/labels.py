@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from nimble_worker.batch.columns import normalized
@@ -12,6 +13,7 @@ from nimble_worker.core.job import Option, Question
 BOOLEANS = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 _TAG_SEPARATOR = re.compile(r"[;,|\r\n]")
+_QUOTED = re.compile("|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\""))
 _MAX_SHOWN_LENGTH = 60
 _MAX_LISTED = 100
 
@@ -70,13 +72,19 @@ class LabelReader:
 
 def tags_in(cell: object) -> list[str]:
     """A list, or text with separators, which may be a list as JSON or pandas writes it."""
-    if isinstance(cell, list):
-        tags = [as_text(tag) for tag in cell]
-    elif (text := as_text(cell).strip()).startswith("[") and text.endswith("]") and "]" not in text[:-1]:
-        tags = [tag.strip().strip("'\"") for tag in _TAG_SEPARATOR.split(text[1:-1].replace("' '", "','"))]
-    else:
-        tags = _TAG_SEPARATOR.split(text)
-    return [tag.strip() for tag in tags if fold_label(tag)]
+    tags = cell if isinstance(cell, list) else _split(as_text(cell).strip())
+    return [text.strip() for text in map(as_text, tags) if fold_label(text)]
+
+
+def _split(text: str) -> list[str]:
+    if text.startswith("[") and text.endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        if not _QUOTED.sub("", inner := text[1:-1]).strip(", \r\n"):
+            return [re.sub(r"\\(['\"\\])", r"\1", tag[1:-1]) for tag in _QUOTED.findall(inner)]
+        if "]" not in inner:
+            return [tag.strip().strip("'\"") for tag in _TAG_SEPARATOR.split(inner)]
+    return _TAG_SEPARATOR.split(text)
 
 
 def option_name(question: Question, index: int) -> str:

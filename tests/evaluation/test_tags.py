@@ -2,10 +2,12 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 from sklearn import metrics as reference
 
 from nimble_worker.batch import scoring
+from nimble_worker.evaluation.labels import tags_in
 from tests.evaluation.rig import scorer_of
 
 TAGS = ("late", "lost", "date")
@@ -51,3 +53,9 @@ def test_a_row_of_many_tags_is_not_taken_for_the_header(tagged, cli):
     Path("set.json").write_text(json.dumps({tag: {"type": "noul"} for tag in "abcde"}))
     Path("many.csv").write_text("text,tags\none,a\ntwo,a;b;c;d;e\nthree,b\n")
     assert cli("eval many.csv -q set.json --json").json()["tags"]["micro"]["rows"] == 7
+
+
+@pytest.mark.parametrize("write", [list, json.dumps, repr, lambda tags: str(np.array(tags))])
+def test_a_list_in_a_cell_keeps_its_tags_whole(write):
+    tags = ["Shipping, returns", "a|b; [c]", 'won\'t "start"', "caf\u00e9"]
+    assert tags_in(write(tags)) == tags
