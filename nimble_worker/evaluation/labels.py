@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 
 from nimble_worker.batch.columns import normalized
@@ -11,7 +12,9 @@ from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Option, Question
 
 BOOLEANS = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
-_WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+# Its mark may set off thousands or decimals.
+AMBIGUOUS_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.\d\d0)")
+NUMBER = re.compile(rf"(?!{AMBIGUOUS_NUMBER.pattern}$)[+-]?(\d+|\d*[.,]\d+)(e[+-]\d\d?)?")
 _TAG_SEPARATOR = re.compile(r"[;,|\r\n]")
 _QUOTED = re.compile("|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\""))
 _MAX_SHOWN_LENGTH = 60
@@ -113,8 +116,12 @@ def _indices(names: list[tuple[str, int]]) -> dict[str, list[int]]:
 @lru_cache(maxsize=4096)
 def fold_label(text: str) -> str:
     """Alike for the spellings of one label."""
-    words = " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", normalized(text)).split())
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else words
+    text = normalized(text).strip()
+    # Digits alone may be an id, whose leading zeros count.
+    if NUMBER.fullmatch(text) and not text.isdigit():
+        digits = f"{Decimal(text.replace(',', '.')):zf}"
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", text).split())
 
 
 def _is_number(text: str) -> bool:

@@ -1,6 +1,5 @@
 """From labels as people wrote them to questions, an option's index for each row, and what is amiss."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,14 @@ from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import MAX_OPTIONS, Option, Question
 from nimble_worker.core.job_schema import MAX_QUESTIONS
 from nimble_worker.evaluation.graded import FOLDS, Integers, Source, grouped
-from nimble_worker.evaluation.labels import BOOLEANS, LabelReader, fold_label, option_name
+from nimble_worker.evaluation.labels import (
+    AMBIGUOUS_NUMBER,
+    BOOLEANS,
+    NUMBER,
+    LabelReader,
+    fold_label,
+    option_name,
+)
 from nimble_worker.evaluation.reading import unknown_labels
 from nimble_worker.evaluation.runs import counted
 
@@ -23,7 +29,6 @@ NO_LABEL = -1
 # From 0 to 10. More numbers than that are the ids of classes.
 _MAX_LEVELS = 11
 _MAX_NAMED = 10
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _NO_AND_YES = (Option("false", None), Option("true", None))
 
 
@@ -59,7 +64,7 @@ def label_examples(examples: Sequence[Example], names: Sequence[str], given: Seq
         question = known.get(name) or _question_of(name, [each[0] for each in spellings.values()])
         columns.append((question, labels := _indices(question, texts, examples)))
         notes += _spelling_notes(name, spellings)
-        notes += _stray_notes(question, labels) if name not in known else ()
+        notes += [*_number_notes(question), *_stray_notes(question, labels)] if name not in known else ()
         notes += _label_notes(question, labels, groups, examples)
     tags = _tag_columns(examples, groups, given, names, notes)
     if not (columns := columns + tags):
@@ -105,13 +110,31 @@ def _question_of(name: str, labels: Sequence[str]) -> Question:
     folded = [fold_label(label) for label in labels]
     if all(map(_is_boolean, folded)):
         return Question(name, "noul", None, _NO_AND_YES)
-    if not all(map(_NUMBER.fullmatch, folded)):
+    if not all(map(NUMBER.fullmatch, folded)):
         return Question(name, "choice", None, tuple(Option(_tidy(each), None) for each in labels))
-    numbers, levels = zip(*sorted((float(label.replace(",", ".")), label) for label in folded), strict=True)
-    is_even = len({round(high - low, 9) for low, high in pairwise(numbers)}) == 1
-    if 2 < len(levels) <= _MAX_LEVELS and (is_even or max(map(abs, numbers)) < _MAX_LEVELS):
+    # Decimals keep their spelling: 3.10 may be a version.
+    names = [label.strip() if "." in number else number for label, number in zip(labels, folded, strict=True)]
+    numbers, levels = zip(*sorted(zip(map(float, folded), names, strict=True)), strict=True)
+    is_scale = _is_even(numbers) or max(map(abs, numbers)) < _MAX_LEVELS
+    if is_scale and 2 < len(levels) == len(set(numbers)) <= _MAX_LEVELS:
         return Question(name, "score", None, tuple(Option(str(i), level) for i, level in enumerate(levels)))
     return Question(name, "choice", None, tuple(Option(level, None) for level in levels))
+
+
+def _is_even(numbers: Iterable[float]) -> bool:
+    return len({round(high - low, 9) for low, high in pairwise(numbers)}) == 1
+
+
+def _number_notes(question: Question) -> Iterator[str]:
+    levels = [str(option.description) for option in question.options]
+    if question.kind == "score" and not _is_even(float(fold_label(level)) for level in levels):
+        each = ", ".join(f"{level} is {index}" for index, level in enumerate(levels))
+        yield f"{question.id}: its numbers are unevenly spaced, but a score counts levels: {each}."
+    if unclear := [option.key for option in question.options if AMBIGUOUS_NUMBER.fullmatch(option.key)]:
+        yield (
+            f"{question.id}: a choice, as {listed(unclear)} may have thousands or decimals. "
+            "For a score, write such numbers as 1500 or 1.5."
+        )
 
 
 def _indices(question: Question, texts: Sequence[str], examples: Sequence[Example]) -> Integers:
@@ -136,7 +159,7 @@ def _stray_notes(question: Question, labels: Integers) -> Iterator[str]:
     """A few cells such as "n/a" make a choice of what was meant as another type."""
     counts = np.bincount(labels[labels != NO_LABEL], minlength=len(question.options))
     rows = {option.key: count for option, count in zip(question.options, counts, strict=True)}
-    for is_meant in (_is_boolean, _NUMBER.fullmatch) if question.kind == "choice" else ():
+    for is_meant in (_is_boolean, NUMBER.fullmatch) if question.kind == "choice" else ():
         meant = [key for key in rows if is_meant(fold_label(key))]
         is_most = len(meant) > 1 and sum(rows[key] for key in meant) >= 0.8 * counts.sum()
         if is_most and (kind := _question_of(question.id, meant).kind) != "choice":

@@ -51,6 +51,10 @@ def in_file_order(dataset, labelling, column=0):
         (["1", "2"], "choice", ["1", "2"]),
         (["10", "9.0", "1", "-2"], "score", ["-2", "1", "9", "10"]),
         (["0,5", "1", "1,5"], "score", ["0,5", "1", "1,5"]),
+        (["1.5", "1.50", "2,5", "2.5", "+2", "2"], "score", ["1.5", "2", "2,5"]),
+        (["1E+00", "2.0E+00", "5E-01"], "score", ["5E-01", "1", "2"]),
+        (["1,000", "2", "3"], "choice", ["1,000", "2", "3"]),
+        (["01", "1", "2"], "choice", ["01", "1", "2"]),
         (["25", "50", "75", "100"], "score", ["25", "50", "75", "100"]),
         (["200", "404", "1500"], "choice", ["200", "404", "1500"]),
         ([str(n) for n in range(12)], "choice", [str(n) for n in range(12)]),
@@ -171,3 +175,11 @@ def test_a_label_may_lie_inside_a_json_record(read):
 def test_labels_that_cannot_be_learnt_are_refused_with_the_cause(read, columns, flags, message):
     with pytest.raises(SettingsError, match=message):
         read(columns, **flags)
+
+
+@pytest.mark.parametrize(
+    ("values", "note"),
+    [("1 2 5", "1 is 0, 2 is 1, 5 is 2."), ("500 1,000 1.500", '"1,000", "1.500" may have thousands or')],
+)
+def test_numbers_that_may_be_misread_are_named(read, values, note):
+    assert note in read({"label": values.split() * 5})[1].notes[0]
