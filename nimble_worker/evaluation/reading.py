@@ -7,7 +7,7 @@ from functools import partial
 
 from nimble_worker.batch.columns import TEXT_COLUMN, find_column, listed, quoted
 from nimble_worker.batch.row_jobs import RowJobs
-from nimble_worker.batch.rows import at_path
+from nimble_worker.batch.rows import as_text, at_path
 from nimble_worker.batch.table import ReadOptions, Row, Table, open_table
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.errors import InvalidJobError, NimbleError, SettingsError
@@ -15,7 +15,7 @@ from nimble_worker.core.job import Job, Question, job_from
 from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.question_sets import BUILT_IN
 from nimble_worker.evaluation.graded import Source
-from nimble_worker.evaluation.labels import LabelReader, fold_label, tags_in
+from nimble_worker.evaluation.labels import BOOLEANS, LabelReader, fold_label, tags_in
 from nimble_worker.evaluation.runs import Failure, Labelled, LabelledRow, counted, nothing_scored
 
 TAGS_COLUMN = "tags"
@@ -213,12 +213,24 @@ class LabelColumns:
                     f"write QUESTION=COLUMN, with one of {listed(ids)}"
                 )
             columns[question] = table.field(column if equals else name, "--label-column")
-        # A tag such as "date" may be named like a column.
+        nouls = {question.id: question for question in dataset.questions if question.kind == "noul"}
+        if not tags and (found := table.find(TAGS_COLUMN)):
+            bare = [question for question in nouls.values() if not question.instructions]
+            tags = [(found,)] if _asked_tags(table, [(found,)], bare) else []
         as_tags = _asked_tags(table, tags, dataset.questions)
         for name in ids:
             is_open = name not in columns and name not in as_tags
             if is_open and (found := table.find(name)) and (found,) not in columns.values():
-                columns[name] = (found,)
+                # A tag such as "date" may be named like a column, and be on no row of this file.
+                if not (tags and name in nouls):
+                    columns[name] = (found,)
+                elif _is_yes_or_no(table, found):
+                    raise SettingsError(
+                        f"{quoted(name)} may be a tag, or the column of that name in {table.name}; give "
+                        f"--label-column {quoted(name)} for the column, "
+                        f"or --label-column {quoted(name + '=' + '.'.join(tags[0]))} for the tag"
+                    )
+        columns = {name: path for name, path in columns.items() if not (path in tags and name in nouls)}
         if not (columns or tags) and len(ids) == 1 and (found := table.find("label")):
             columns[ids[0]] = (found,)
         if not (columns or tags) and (found := table.find(TAGS_COLUMN)):
@@ -234,6 +246,12 @@ class LabelColumns:
                 f"the column {quoted(min(both))} is both a label and part of the text to classify"
             )
         return cls(columns, tags)
+
+
+def _is_yes_or_no(table: Table, column: str) -> bool:
+    """Mostly, so that a slip in one cell does not make a tag of it."""
+    cells = [label for row in table.rows() if (label := fold_label(as_text(row.cells.get(column))))]
+    return 2 * sum(cell in words for cell in cells for words in BOOLEANS) > len(cells)
 
 
 def _asked_tags(table: Table, paths: Sequence[tuple[str, ...]], questions: Sequence[Question]) -> set[str]:

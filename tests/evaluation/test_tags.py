@@ -59,3 +59,15 @@ def test_a_row_of_many_tags_is_not_taken_for_the_header(tagged, cli):
 def test_a_list_in_a_cell_keeps_its_tags_whole(write):
     tags = ["Shipping, returns", "a|b; [c]", 'won\'t "start"', "caf\u00e9"]
     assert tags_in(write(tags)) == tags
+
+
+@pytest.mark.parametrize("flags", ["", "--tags-column tags"])
+def test_a_tag_that_no_row_has_is_never_read_from_a_column_unasked(tagged, cli, flags):
+    def run(cell, more=""):
+        Path("few.csv").write_text(f"text,tags,date\nlate,late,{cell}\nlost,lost,{cell}\n")
+        return cli(f"eval few.csv -q set.json --json {flags} {more}")
+
+    assert run("1 May").json()["tags"]["each"]["date"]["rows"] == 0
+    assert '--label-column "date=tags" for the tag' in run("yes").err
+    assert run("yes", "--label-column date=tags").json()["tags"]["each"]["date"]["rows"] == 0
+    assert run("yes", "--label-column date").json()["questions"]["date"]["labels"]["true"]["rows"] == 2
