@@ -57,8 +57,7 @@ def print_training(training: "Training", output: Path) -> None:
         _table([("row", "question", "label -> answer", "text"), *suspects], indent=2)
         _print_remainder(len(training.suspects) - _MAX_SUSPECTS)
         print()
-    unfamiliar = f"{percent(training.unfamiliar)} of these rows"
-    _table([("encoder", training.encoder), ("head", training.head), ("unfamiliar", unfamiliar)])
+    _table([("encoder", training.encoder), ("head", training.head)])
     _print_footer(training)
     _print(f"Wrote the model. Give it to any command as --model {shlex.quote(f'{output}/')}")
 
@@ -143,6 +142,8 @@ def _print_footer(report: Evaluation | CalibrationReport) -> None:
     print()
     _print(f"{wording.model(report.model, report.fingerprint)}: {wording.rows(report.rows)}")
     _print_failures(report.failures)
+    if isinstance(report, Evaluation) and report.unfamiliar is not None:
+        _print(wording.unfamiliar(report.unfamiliar))
     for note in report.notes:
         _print(f"note: {note}")
 

@@ -16,6 +16,8 @@ MIN_AUTOMATED = 10
 # More candidates lose less coverage between them, but each gets less of the risk.
 _MIN_CANDIDATES, _MAX_CANDIDATES, _ANSWERS_PER_CANDIDATE = 10, 100, 50
 _CURVE_POINTS = 200
+# The confidence of an answer that goes to review at any threshold.
+_NEVER = -1.0
 
 
 class Coverage(BaseModel):
@@ -48,7 +50,7 @@ class _Ranking:
     """Every distinct confidence, highest first, with the count of answers at or above it."""
 
     def __init__(self, confidences: Floats, right: Flags) -> None:
-        order = np.argsort(-confidences, kind="stable")
+        order = np.argsort(-confidences, kind="stable")[: np.count_nonzero(confidences > _NEVER)]
         ranked = confidences[order]
         last_of_tie = np.flatnonzero(np.diff(ranked, append=-1.0))
         self.confidences: Floats = ranked[last_of_tie]
@@ -75,7 +77,9 @@ class _Ranking:
         fallback procedure. So the chance that any wrong one passes stays within the whole.
         Copies of a text are no new evidence, so each test must also pass on the `distinct` ones.
         """
-        candidates = np.clip(self.automated[-1] // _ANSWERS_PER_CANDIDATE, _MIN_CANDIDATES, _MAX_CANDIDATES)
+        candidates = np.clip(
+            self.automated.max(initial=0) // _ANSWERS_PER_CANDIDATE, _MIN_CANDIDATES, _MAX_CANDIDATES
+        )
         thresholds = [self.threshold(step) for step in self.spaced(int(candidates))]
         while thresholds and target ** distinct.counts(thresholds[0])[0] > RISK / len(thresholds):
             del thresholds[0]  # too few answers to pass, even if all were right
@@ -95,12 +99,14 @@ class _Ranking:
         return (int(self.automated[steps - 1]), int(self.right[steps - 1])) if steps else (0, 0)
 
     def spaced(self, points: int) -> list[int]:
+        if not self.automated.size:
+            return []
         wanted = np.arange(1, points + 1) * self.automated[-1] / points
         return [int(step) for step in np.unique(np.searchsorted(self.automated, wanted))]
 
 
 def automation_of(answers: Sequence[Graded], target: float) -> Automation:
-    confidences = np.array([answer.confidence for answer in answers])
+    confidences = np.array([_NEVER if answer.unfamiliar else answer.confidence for answer in answers])
     right = np.array([answer.right for answer in answers])
     ranking, texts = _Ranking(confidences, right), text_numbers(answers)
     first = np.unique(texts, return_index=True)[1]

@@ -17,7 +17,7 @@ class Frame:
 
     @classmethod
     def around(cls, curve: Sequence[OperatingPoint], target: float) -> "Frame":
-        lowest = min(target, *(point.accuracy or 0.0 for point in curve))
+        lowest = min([target, *(point.accuracy or 0.0 for point in curve)])
         return cls(next((low for low in (0.8, 0.6, 0.4, 0.2) if low <= lowest - 0.02), 0.0))
 
     def x(self, share: float) -> float:

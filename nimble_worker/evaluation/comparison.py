@@ -95,4 +95,4 @@ def _difference(pairs: Sequence[tuple[Graded, Graded]]) -> Difference:
 
 
 def _reviewed(answer: Graded) -> bool:
-    return answer.confidence < (answer.question.threshold or 0.0)
+    return answer.unfamiliar or answer.confidence < (answer.question.threshold or 0.0)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from nimble_worker.core.job import Kind
 from nimble_worker.core.result import Fingerprint
@@ -63,6 +63,7 @@ class Evaluation(Figures):
     files: dict[str, Figures]
     questions: dict[str, QuestionFigures]
     tags: TagFigures | None
+    unfamiliar: float | None = Field(default=None, exclude_if=lambda share: share is None)
     against: Comparison | None
     failures: list[Failure]
     notes: list[str]
@@ -99,6 +100,7 @@ def evaluate_questions(run: Run, answers: Iterable[tuple[str, list[Graded]]], ta
         files={file: figures_from(its) for file, its in by_file.items()},
         questions=questions,
         tags=_tag_figures({name: its for name, its in questions.items() if name in run.tags}),
+        unfamiliar=run.unfamiliar,
         against=None,
         failures=list(run.failures),
         notes=list(dict.fromkeys(notes)),

@@ -59,6 +59,7 @@ class Graded:
     logits: Floats
     probabilities: Floats
     confidence: float
+    unfamiliar: bool = False
     decision: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -68,11 +68,14 @@ class Run:
     failures: Sequence[Failure]
     notes: Sequence[str]
     tags: Collection[str] = ()
+    # The share of the scored rows, for a trained task.
+    unfamiliar: float | None = None
 
 
 def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = lambda: None) -> Run:
     answers: list[Graded] = []
     failures, warnings = list(labelled.failures), list[str]()
+    flags: list[bool | None] = []
     with closing(score_in_order(scorer, ((row, row.job()) for row in labelled.rows))) as outcomes:
         for row, outcome in outcomes:
             if isinstance(outcome, NimbleError):
@@ -80,6 +83,7 @@ def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = la
             else:
                 answers.extend(_graded(row, outcome))
                 warnings.extend(outcome.warnings)
+                flags.append(next(iter(outcome.answers.values())).unfamiliar)
             on_row()
     failures.sort(key=lambda failure: (failure.file, failure.row))
     if not answers:
@@ -89,8 +93,16 @@ def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = la
     notes = [f"{counted(len(alike), 'warning')} like this: {alike[0]}" for alike in kinds]
     counts = RowCounts(scored=scored, unlabelled=labelled.unlabelled, failed=len(failures))
     model = model_of(scorer)
+    unfamiliar = None if None in flags else flags.count(True) / scored
     return Run(
-        model.name, model.fingerprint, answers, counts, failures, [*labelled.notes, *notes], labelled.tags
+        model.name,
+        model.fingerprint,
+        answers,
+        counts,
+        failures,
+        [*labelled.notes, *notes],
+        labelled.tags,
+        unfamiliar,
     )
 
 
@@ -110,4 +122,12 @@ def _graded(row: LabelledRow, result: Result) -> Iterable[Graded]:
         shares = [probabilities_of(answer)[key] for key in keys]
         assert answer.logits is not None
         logits = np.array([answer.logits[key] for key in keys])
-        yield Graded(row.source, question, label, logits, np.array(shares), confidence_of(answer))
+        yield Graded(
+            row.source,
+            question,
+            label,
+            logits,
+            np.array(shares),
+            confidence_of(answer),
+            bool(answer.unfamiliar),
+        )

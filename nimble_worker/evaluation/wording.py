@@ -40,6 +40,10 @@ def rows(counts: RowCounts) -> str:
     return ", ".join(parts)
 
 
+def unfamiliar(share: float) -> str:
+    return f"{percent(share)} of these rows are unfamiliar; those go to review at any threshold."
+
+
 def model(name: str, fingerprint: Fingerprint) -> str:
     return f"{name}, {fingerprint.precision}, fingerprint {fingerprint.id}"
 

@@ -4,6 +4,8 @@ As JSON, it is a stored format.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -24,11 +26,8 @@ class Suspect(GradedAnswer):
 
 
 class Training(Evaluation):
-    """`unfamiliar` is the share of held-out rows that were flagged so."""
-
     encoder: str
     head: str
-    unfamiliar: float
     suspects: list[Suspect]
 
 
@@ -36,6 +35,7 @@ def report_of(
     run: Run, sources: Sequence[Source], labelling: Labelling, held_out: HeldOut, encoder: str, target: float
 ) -> Training:
     suspects: list[Suspect] = []
+    unfamiliar = held_out.unfamiliar.tolist()
 
     def answers() -> Iterator[tuple[str, list[Graded]]]:
         for question, labels in zip(labelling.questions, labelling.labels.T, strict=True):
@@ -45,17 +45,24 @@ def report_of(
                 confidence = confidence_from(question.kind, shares.tolist())
                 # No figure reads the logits.
                 graded.append(
-                    Graded(sources[index], question, int(labels[index]), shares, shares, confidence)
+                    Graded(
+                        sources[index],
+                        question,
+                        int(labels[index]),
+                        shares,
+                        shares,
+                        confidence,
+                        unfamiliar[index],
+                    )
                 )
             suspects.extend(_suspects(graded))
             yield question.id, graded
 
-    evaluation = evaluate_questions(run, answers(), target)
+    evaluation = evaluate_questions(replace(run, unfamiliar=fmean(unfamiliar)), answers(), target)
     return Training(
         **dict(evaluation),
         encoder=encoder,
         head=held_out.summary,
-        unfamiliar=float(held_out.unfamiliar.mean()),
         suspects=sorted(suspects, key=lambda each: (each.label_probability, each.file, each.row)),
     )
 

@@ -239,3 +239,19 @@ def test_images_train_with_no_flag_and_one_that_is_damaged_is_named(cli):
     assert (report["accuracy"], [failure["row"] for failure in report["failures"]]) == (1, [3])
     with Classifier("colours", device="cpu") as classifier:
         assert classifier.classify("", images=["15.png"]).answers["colour"].choice == "red"
+
+
+def test_a_printed_threshold_automates_what_batch_does_not_send_to_review(train, cli):
+    trained = train("--json").json()
+    most = trained["questions"]["team"]["automation"]["curve"][-1]["coverage"]
+    assert most == pytest.approx(1 - trained["unfamiliar"])
+    odd = [(f"{n} zq {n}?!", "billing") for n in range(5)]
+    write_rows("new.csv", tickets() + odd)
+    report = cli("eval new.csv --model routing --json").json()
+    point = report["questions"]["team"]["automation"]["curve"][-1]
+    cli(f"batch new.csv --model routing --threshold {point['threshold']} -o out.jsonl")
+    reviewed = Path("out.jsonl").read_text().replace(" ", "").count('review":true')
+    assert 5 <= reviewed == 35 - point["automated"] == round(35 * report["unfamiliar"])
+    write_rows("odd.csv", odd)
+    assert "100.0% of these rows are unfamiliar" in cli("eval odd.csv --model routing --report r.html").out
+    assert "100.0% of these rows are unfamiliar" in Path("r.html").read_text()
