@@ -89,7 +89,7 @@ def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = la
     if not answers:
         raise nothing_scored(failures[0])
     scored = len(labelled.rows) + len(labelled.failures) - len(failures)
-    kinds = grouped(warnings, lambda warning: re.sub(r"\d+", "", warning)).values()
+    kinds = grouped(warnings, warning_kind).values()
     notes = [f"{counted(len(alike), 'warning')} like this: {alike[0]}" for alike in kinds]
     counts = RowCounts(scored=scored, unlabelled=labelled.unlabelled, failed=len(failures))
     model = model_of(scorer)
@@ -104,6 +104,10 @@ def run_rows(labelled: Labelled, scorer: Scorer, on_row: Callable[[], None] = la
         labelled.tags,
         unfamiliar,
     )
+
+
+def warning_kind(warning: str) -> str:
+    return re.sub(r"\d+", "", warning)
 
 
 def nothing_scored(first: Failure) -> SettingsError:

@@ -59,17 +59,19 @@ class Encoder(Pipeline):
 
     def embed_all(
         self, jobs: Iterable[tuple[Tag, Job | NimbleError]]
-    ) -> Iterator[tuple[Tag, Matrix | NimbleError]]:
-        waiting: deque[tuple[Tag, Future[Matrix] | NimbleError]] = deque()
+    ) -> Iterator[tuple[Tag, Matrix | NimbleError, list[str]]]:
+        """Each job's vector and warnings."""
+        waiting: deque[tuple[Tag, Future[Matrix] | NimbleError, list[str]]] = deque()
         try:
             for tag, job in jobs:
-                waiting.append((tag, self.embed(job) if isinstance(job, Job) else job))
+                warnings: list[str] = []
+                waiting.append((tag, self.embed(job, warnings) if isinstance(job, Job) else job, warnings))
                 if len(waiting) == (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
                     yield _outcome(*waiting.popleft())
             while waiting:
                 yield _outcome(*waiting.popleft())
         finally:
-            for _, future in waiting:
+            for _, future, _ in waiting:
                 if isinstance(future, Future):
                     future.cancel()
 
@@ -77,7 +79,7 @@ class Encoder(Pipeline):
         """What each option is called is one more example of it."""
         names = () if self._of_images else (name for question in questions for name in _names(question))
         vectors = {}
-        for (name, index), vector in self.embed_all((tag, Job(text, ())) for tag, text in names):
+        for (name, index), vector, _ in self.embed_all((tag, Job(text, ())) for tag, text in names):
             if isinstance(vector, NimbleError):
                 raise SettingsError(f"questions: {name!a} has an option that cannot be read: {vector}")
             vectors[name, index] = vector
@@ -97,11 +99,13 @@ class Encoder(Pipeline):
         return TaskModel.model_validate({**place, "sha256": model.checkpoint_digest, **layout, **build})
 
 
-def _outcome(tag: Tag, future: Future[Matrix] | NimbleError) -> tuple[Tag, Matrix | NimbleError]:
+def _outcome(
+    tag: Tag, future: Future[Matrix] | NimbleError, warnings: list[str]
+) -> tuple[Tag, Matrix | NimbleError, list[str]]:
     try:
-        return tag, future.result() if isinstance(future, Future) else future
+        return tag, future.result() if isinstance(future, Future) else future, warnings
     except (InvalidJobError, ScoringError) as error:
-        return tag, error
+        return tag, error, warnings
 
 
 def _names(question: Question) -> Iterator[tuple[tuple[str, int], str]]:

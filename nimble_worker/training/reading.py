@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nimble_worker.batch.columns import listed, quoted
 from nimble_worker.batch.row_jobs import IMAGE_COLUMN, RowJobs
@@ -32,6 +32,7 @@ class Dataset:
     examples: list[Example]
     failures: list[Failure]
     unlabelled: list[Source]
+    warnings: list[tuple[str, Source]] = field(default_factory=list)
 
     @property
     def has_images(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from nimble_worker.core.errors import NimbleError, SettingsError
 from nimble_worker.core.job import Question
 from nimble_worker.evaluation.graded import grouped
-from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted, nothing_scored
+from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted, nothing_scored, warning_kind
 from nimble_worker.tasks.head import FittedHead, Matrix
 from nimble_worker.training.encoder import Encoder
 from nimble_worker.training.fitting import fit_head
@@ -30,7 +30,7 @@ def embed_examples(dataset: Dataset, encoder: Encoder, on_row: Callable[[], None
     """A row for each example. Those that the encoder refuses move to the dataset's failures."""
     examples, embeddings = dataset.examples, np.empty((0, 0), np.float32)
     copies, is_read = grouped(range(len(examples)), lambda i: examples[i].key), np.ones(len(examples), bool)
-    for key, vector in encoder.embed_all(dataset.distinct_jobs()):
+    for key, vector, warnings in encoder.embed_all(dataset.distinct_jobs()):
         for index in copies[key]:
             if isinstance(vector, NimbleError):
                 source, is_read[index] = examples[index].source, False
@@ -39,6 +39,7 @@ def embed_examples(dataset: Dataset, encoder: Encoder, on_row: Callable[[], None
                 if not embeddings.size:
                     embeddings = np.empty((len(examples), len(vector)), np.float32)
                 embeddings[index] = vector
+                dataset.warnings += [(warning, examples[index].source) for warning in warnings]
             on_row()
     dataset.examples = [example for example, kept in zip(examples, is_read, strict=True) if kept]
     return embeddings[is_read] if is_read.any() and not is_read.all() else embeddings
@@ -60,6 +61,9 @@ def fit_and_grade(
     counts = RowCounts(scored=len(embeddings), unlabelled=len(unlabelled), failed=len(dataset.failures))
     notes = [f"{counted(len(unlabelled), 'row')} without a label, left out ({places(unlabelled)})."]
     notes = notes * bool(unlabelled) + labelling.notes
+    for alike in grouped(dataset.warnings, lambda each: warning_kind(each[0])).values():
+        rows = places(source for _, source in alike)
+        notes.append(f"{counted(len(alike), 'warning')} like this: {alike[0][0]} ({rows}).")
     fingerprint = encoder.fingerprint.model_copy(update={"head": digest})
     run = Run(name, fingerprint, (), counts, dataset.failures, notes, labelling.tags)
     sources = [example.source for example in dataset.examples]

@@ -48,14 +48,16 @@ class Pipeline:
     def enqueue(self, job: Job) -> Ticket:
         return self._queue.submit(partial(self._prepare, job))
 
-    def embed(self, job: Job) -> Future[NDArray[np.float32]]:
-        """The vector that a trained head reads."""
+    def embed(self, job: Job, warnings: list[str] | None = None) -> Future[NDArray[np.float32]]:
+        """The vector that a trained head reads. By the time it is done, `warnings` has gained the job's."""
         layout = self._model.layout
         if not isinstance(layout, Embedder):
             raise SettingsError(f"model: {self.name} is not an encoder, so no head can be trained on it")
 
         def prepare() -> tuple[Plan, Finish]:
             plan = layout.plan(job)
+            if warnings is not None:
+                warnings.extend(plan.warnings)
             return plan, partial(layout.embedding, plan)
 
         return cast(Future[Any], self._queue.submit(prepare))

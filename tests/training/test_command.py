@@ -79,7 +79,7 @@ def test_the_same_rows_give_the_same_bytes_in_any_order_and_none_of_their_texts(
 
 def test_each_distinct_text_is_embedded_once(train, monkeypatch):
     seen, embed = [], Encoder.embed
-    monkeypatch.setattr(Encoder, "embed", lambda self, job: seen.append(job.state) or embed(self, job))
+    monkeypatch.setattr(Encoder, "embed", lambda self, job, _: seen.append(job.state) or embed(self, job))
     write_rows("rows.csv", tickets() * 2)
     assert train("--json").json()["rows"]["scored"] == 60
     assert sorted(seen) == sorted({*WORDS, *(text for text, _ in tickets())})
@@ -255,3 +255,12 @@ def test_a_printed_threshold_automates_what_batch_does_not_send_to_review(train,
     write_rows("odd.csv", odd)
     assert "100.0% of these rows are unfamiliar" in cli("eval odd.csv --model routing --report r.html").out
     assert "100.0% of these rows are unfamiliar" in Path("r.html").read_text()
+
+
+def test_rows_that_the_encoder_warns_of_are_counted_and_named(train):
+    write_rows(
+        "rows.csv", [(text, "billing") for text in ("退款没有到账", "退款没有到账", "重复收费")] + tickets()
+    )
+    (note,) = (note for note in train("--json").json()["notes"] if "like this" in note)
+    assert note.startswith("3 warnings like this: state:")
+    assert note.endswith("(rows.csv, rows 2, 3, 4).")
