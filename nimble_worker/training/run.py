@@ -1,6 +1,8 @@
 """A whole training: embed each distinct row once, fit the head, and grade it."""
 
-from collections.abc import Callable, Sequence
+import json
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -64,7 +66,18 @@ def fit_and_grade(
     for alike in grouped(dataset.warnings, lambda each: warning_kind(each[0])).values():
         rows = places(source for _, source in alike)
         notes.append(f"{counted(len(alike), 'warning')} like this: {alike[0][0]} ({rows}).")
+    notes += _column_notes(list(dataset.files[0].text_columns))
     fingerprint = encoder.fingerprint.model_copy(update={"head": digest})
     run = Run(name, fingerprint, (), counts, dataset.failures, notes, labelling.tags)
     sources = [example.source for example in dataset.examples]
     return head, report_of(run, sources, labelling, held_out, encoder.name, target)
+
+
+def _column_notes(columns: Sequence[str]) -> Iterator[str]:
+    if len(columns) > 1:
+        flags = " ".join(f"--text-column {shlex.quote(column)}" for column in columns)
+        state = json.dumps(dict.fromkeys(columns, "..."), ensure_ascii=False)
+        yield (
+            f"The model does not remember its columns. Give batch, eval and calibrate {flags}, "
+            f"and give a job the state {state}. The figures hold only for that."
+        )

@@ -264,3 +264,11 @@ def test_rows_that_the_encoder_warns_of_are_counted_and_named(train):
     (note,) = (note for note in train("--json").json()["notes"] if "like this" in note)
     assert note.startswith("3 warnings like this: state:")
     assert note.endswith("(rows.csv, rows 2, 3, 4).")
+
+
+def test_the_closing_lines_say_how_to_ask_a_model_of_several_columns(train):
+    Path("two.csv").write_text("\n".join(["subject,body,team", *(f"Hi,{a},{b}" for a, b in tickets())]))
+    flags = "--text-column subject --text-column body"
+    closing = train(flags, "two.csv").out.splitlines()[-2]
+    assert flags in closing
+    assert '{"subject": "...", "body": "..."}' in closing
