@@ -3,6 +3,7 @@
 As JSON, it is a stored format.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -18,6 +19,8 @@ from nimble_worker.training.labelling import NO_LABEL, Labelling
 
 # How many times as likely as its label another option must be, for a row to be worth a second look.
 _SUSPECT_ODDS = 5
+# The recall of its label, and the precision of the answer, under which the head is the likelier culprit.
+_TRUSTED = 0.75
 
 
 class Suspect(GradedAnswer):
@@ -68,7 +71,12 @@ def report_of(
 
 
 def _suspects(answers: Sequence[Graded]) -> Iterator[Suspect]:
+    rows, decisions = Counter(each.label for each in answers), Counter(each.decision for each in answers)
+    right = Counter(each.label for each in answers if each.right)
     for answer in (each for each in answers if not each.right):
+        # One is added, so that a few lucky rows earn no trust.
+        recall = right[answer.label] / (rows[answer.label] + 1)
+        precision = right[answer.decision] / (decisions[answer.decision] + 1)
         own, other = answer.probabilities[answer.label], answer.probabilities[answer.decision]
-        if other > max(0.5, _SUSPECT_ODDS * own):
+        if other > max(0.5, _SUSPECT_ODDS * own) and min(recall, precision) >= _TRUSTED:
             yield Suspect(**dict(GradedAnswer.of(answer)), question=answer.question.id, label_probability=own)
