@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +23,8 @@ from nimble_worker.evaluation.labels import (
 )
 from nimble_worker.evaluation.reading import unknown_labels
 from nimble_worker.evaluation.runs import counted
+from nimble_worker.tasks.head import Matrix
+from nimble_worker.training.duplicates import near_groups
 
 NO_LABEL = -1
 
@@ -40,6 +42,7 @@ class Example:
     key: bytes
     labels: Mapping[str, str]
     tags: tuple[str, ...] | None
+    cores: Integers
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,25 @@ def label_examples(examples: Sequence[Example], names: Sequence[str], given: Seq
         notes.append(f"No row has a label for {listed(missing)}, which the model will not answer.")
     labels = np.stack([labels for _, labels in columns], axis=1)
     return Labelling(questions, labels, groups, {question.id for question, _ in tags}, notes)
+
+
+def with_near_duplicates(labelling: Labelling, examples: Sequence[Example], embeddings: Matrix) -> Labelling:
+    """Raises SettingsError if too few different rows are left."""
+    groups = near_groups(labelling.groups, [example.cores for example in examples], embeddings)
+    if not (copies := np.flatnonzero(groups != labelling.groups).tolist()):
+        return labelling
+    for question, labels in zip(labelling.questions, labelling.labels.T, strict=True):
+        its, labels = groups[labels != NO_LABEL], labels[labels != NO_LABEL]
+        if len(np.unique(its)) < FOLDS or len(np.unique(its * MAX_OPTIONS + labels)) == len(
+            np.unique(labels)
+        ):
+            raise SettingsError(
+                f"{quoted(question.id)} has too few rows to train on, as {len(copies):,} nearly repeat "
+                f"others: it takes {FOLDS} different ones, and two that share a label"
+            )
+    rows = places(examples[index].source for index in copies)
+    note = f"{counted(len(copies), 'row')} nearly repeated another, and shared its fold ({rows})."
+    return replace(labelling, groups=groups, notes=[*labelling.notes, note])
 
 
 def places(sources: Iterable[Source]) -> str:

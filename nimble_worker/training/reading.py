@@ -18,6 +18,7 @@ from nimble_worker.evaluation.graded import MAX_TEXT_LENGTH, Source
 from nimble_worker.evaluation.labels import fold_label, tags_in
 from nimble_worker.evaluation.reading import TAGS_COLUMN, DatasetOptions, LabelColumns
 from nimble_worker.evaluation.runs import Failure
+from nimble_worker.training.duplicates import cores_of
 from nimble_worker.training.labelling import Example
 
 _LABEL_COLUMN = "label"
@@ -134,7 +135,13 @@ def _add(dataset: Dataset, jobs: RowJobs, columns: LabelColumns, row: Row) -> No
     key = hashlib.sha256(f"{source.text_hash}{as_text(job.state)}".encode()).digest()[:16]
     source = replace(source, text=clipped(source.text, MAX_TEXT_LENGTH))
     dataset.examples.append(
-        Example(source, key, labels, tuple(map(sys.intern, tags)) if columns.tags else None)
+        Example(
+            source,
+            key,
+            labels,
+            tuple(map(sys.intern, tags)) if columns.tags else None,
+            cores_of(as_text(job.state)),
+        )
     )
 
 

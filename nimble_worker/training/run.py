@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted, noth
 from nimble_worker.tasks.head import FittedHead, Matrix
 from nimble_worker.training.encoder import Encoder
 from nimble_worker.training.fitting import fit_head
-from nimble_worker.training.labelling import Labelling, label_examples, places
+from nimble_worker.training.labelling import Labelling, label_examples, places, with_near_duplicates
 from nimble_worker.training.reading import Dataset
 from nimble_worker.training.report import Training, report_of
 
@@ -56,6 +57,7 @@ def fit_and_grade(
     target: float,
     on_progress: Callable[[float], None],
 ) -> tuple[FittedHead, Training]:
+    labelling = with_near_duplicates(labelling, dataset.examples, embeddings)
     questions, unlabelled = labelling.questions, dataset.unlabelled
     names = encoder.embed_names(questions)
     head, held_out = fit_head(embeddings, questions, labelling.labels, labelling.groups, names, on_progress)
@@ -69,7 +71,9 @@ def fit_and_grade(
     notes += _column_notes(list(dataset.files[0].text_columns))
     fingerprint = encoder.fingerprint.model_copy(update={"head": digest})
     run = Run(name, fingerprint, (), counts, dataset.failures, notes, labelling.tags)
-    sources = [example.source for example in dataset.examples]
+    # A copy is no new evidence for a safe threshold.
+    groups = zip(dataset.examples, labelling.groups.tolist(), strict=True)
+    sources = [replace(example.source, text_hash=f"{group:016x}") for example, group in groups]
     return head, report_of(run, sources, labelling, held_out, encoder.name, target)
 
 

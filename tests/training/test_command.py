@@ -272,3 +272,14 @@ def test_the_closing_lines_say_how_to_ask_a_model_of_several_columns(train):
     closing = train(flags, "two.csv").out.splitlines()[-2]
     assert flags in closing
     assert '{"subject": "...", "body": "..."}' in closing
+
+
+def test_near_duplicates_do_not_flatter_the_report_and_are_counted(train):
+    draw = random.Random(1)
+    rows = [(" ".join(draw.choices(" ".join(WORDS.values()).split(), k=6)), "xy"[n % 2]) for n in range(30)]
+    write_rows("rows.csv", [(text + mark, label) for text, label in rows for mark in ("", "?", ".")])
+    report = train("--json").json()
+    assert report["accuracy"] < 0.75  # the labels are arbitrary
+    assert any("rows nearly repeated another" in note for note in report["notes"])
+    write_rows("rows.csv", [(text + mark, label) for text, label in rows[:4] for mark in ("", "?", ".")])
+    assert "too few rows to train on, as 8 nearly repeat" in train("--overwrite").err
