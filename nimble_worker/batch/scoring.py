@@ -54,7 +54,7 @@ def open_scorer(
         from nimble_worker.worker.loaded_model import LoadedModel
         from nimble_worker.worker.pipeline import Pipeline
 
-        scorer = wait_for(_loop.submit(LoadedModel(Pipeline(settings, on_progress)).start))
+        scorer = wait_for(_loop.submit(LoadedModel(Pipeline(settings, on_progress, in_bulk=True)).start))
     try:
         yield scorer
     finally:

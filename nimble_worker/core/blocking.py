@@ -35,7 +35,10 @@ class BlockingClassifier(ABC):
 
         Without it, the model's own are asked. `images` are paths, which are read here, or files' bytes.
         """
-        return wait_for(self.submit(job_asking(state, questions, images, logits, threshold)))
+        return self._answer(job_asking(state, questions, images, logits, threshold))
+
+    def _answer(self, job: Job) -> Result:
+        return wait_for(self.submit(job))
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -22,10 +22,13 @@ _SMALL_JOB = Plan((Tree((0,) * 4, ((0, 0), (1, 0))),))
 
 
 class Lane:
-    """It has a thread of its own, as ONNX Runtime keeps CUDA handles and recordings by thread."""
+    """It has a thread of its own, as ONNX Runtime keeps CUDA handles and recordings by thread.
 
-    def __init__(self, start: Callable[[], Runner]) -> None:
-        self._thread = ThreadPoolExecutor(1, "nimble-lane")
+    One that `is_inline` runs on its caller's instead: beside a small model's run, waking a thread is slow.
+    """
+
+    def __init__(self, start: Callable[[], Runner], is_inline: bool) -> None:
+        self._thread, self._is_inline = ThreadPoolExecutor(1, "nimble-lane"), is_inline
         self._runner = self._call(start)
 
     def run(self, plan: Plan, interrupt: Interrupt) -> list[Rows]:
@@ -39,7 +42,9 @@ class Lane:
         del self._runner
 
     def _call(self, work: Callable[[], T]) -> T:
-        return self._thread.submit(_without_frames, work).result()
+        return (
+            _without_frames(work) if self._is_inline else self._thread.submit(_without_frames, work).result()
+        )
 
 
 class Engine:
@@ -68,6 +73,18 @@ class Engine:
             yield lane
         finally:
             self._idle.put(lane)
+
+    @contextmanager
+    def idle_lane(self) -> Iterator[Lane | None]:
+        """None if all are busy."""
+        lane = None
+        try:
+            with suppress(queue.Empty):
+                lane = self._idle.get_nowait()
+            yield lane
+        finally:
+            if lane:
+                self._idle.put(lane)
 
     def run(self, plan: Plan) -> list[Rows]:
         with self.lane() as lane:
@@ -113,7 +130,7 @@ class Engine:
 
     def _start_lanes(self) -> list[Lane]:
         start = self._load()
-        return [Lane(start) for _ in range(self.lanes)]
+        return [Lane(start, bool(self.packed_tokens)) for _ in range(self.lanes)]
 
 
 def _without_frames(work: Callable[[], T]) -> T:

@@ -12,7 +12,7 @@ from nimble_worker.prompts.plan import Plan, Rows, Tree
 
 
 class Runner(Protocol):
-    """One lane's own. Only that lane's thread calls it."""
+    """One lane's own. One thread at a time calls it."""
 
     def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Rows]: ...
 

@@ -25,7 +25,7 @@ from nimble_worker.worker.pipeline import Pipeline
 TEXT_ENCODER, IMAGE_ENCODER = "multilingual", "dinov2-small"
 
 _LAYOUT = "embedding"
-# Enough texts to fill several runs, and few enough images to hold in memory.
+# For each lane: enough texts to fill several runs, and few enough images to hold in memory.
 _TEXTS_IN_FLIGHT, _IMAGES_IN_FLIGHT = 512, 16
 
 Tag = TypeVar("Tag")
@@ -54,7 +54,9 @@ class Encoder(Pipeline):
             raise SettingsError(
                 f"model: {model} is not an encoder; leave --model out, or name one such as minilm{hint}"
             )
-        super().__init__(settings.model_copy(update={"layout": settings.layout or _LAYOUT}), on_progress)
+        super().__init__(
+            settings.model_copy(update={"layout": settings.layout or _LAYOUT}), on_progress, in_bulk=True
+        )
         self._of_images = of_images
 
     def embed_all(
@@ -66,7 +68,7 @@ class Encoder(Pipeline):
             for tag, job in jobs:
                 warnings: list[str] = []
                 waiting.append((tag, self.embed(job, warnings) if isinstance(job, Job) else job, warnings))
-                if len(waiting) == (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
+                if len(waiting) == self.lanes * (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
                     yield _outcome(*waiting.popleft())
             while waiting:
                 yield _outcome(*waiting.popleft())

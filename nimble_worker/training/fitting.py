@@ -1,6 +1,7 @@
 """From labelled embeddings to a head, and how that head does on rows that it did not see."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ _GAMMAS = (1.5, 0.5, 2.5)
 _PENALTIES = (0.03, 0.005, 0.2, 1.5, 10.0)
 # Settings are compared on as many folds as it takes to hold out this many texts, with half the centres.
 _SEARCH_TEXTS = 2000
+_MOST_ROWS_FOR_TWO_FITS = 30_000  # beyond it, a second would double the peak memory
 _UNFAMILIAR_SHARE = 0.05
 
 
@@ -66,14 +68,17 @@ def fit_head(
     For a noul, give the name of its "true" alone. `on_progress` gets the share that is done.
     """
     examples = Examples.of(embeddings, questions, labels, groups, name_embeddings or {})
+    fits_at_once = 2 if len(labels) <= _MOST_ROWS_FOR_TWO_FITS else 1
     # The bits of a matrix product depend on how many threads share it.
-    with threadpool_limits(1, "blas"):
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(fits_at_once) as threads:
         folds = examples.folds()
         settings = _search(examples, folds)
         estimates, familiarities = np.zeros_like(examples.targets), np.zeros(len(labels), np.float32)
-        for fold in range(folds.max() + 1):
+        fits = threads.map(lambda fold: _fit(examples.only(folds != fold), settings), range(folds.max() + 1))
+        whole = threads.submit(_fit, examples, settings)
+        for fold, fit in enumerate(fits):
             on_progress((fold + 1) / (FOLDS + 2))
-            fit, unseen = _fit(examples.only(folds != fold), settings), np.flatnonzero(folds == fold)
+            unseen = np.flatnonzero(folds == fold)
             for rows in (unseen[chunk] for chunk in chunks(len(unseen))):
                 estimates[rows], familiarities[rows] = _answer(fit, examples.embeddings[rows])
         links = _calibrate(examples, folds, estimates)
@@ -81,7 +86,7 @@ def fit_head(
         # A new ordinary text is as likely to take any rank among the held-out ones.
         ranked = np.sort(familiarities[examples.distinct()])
         cut = ranked[max(0, round(_UNFAMILIAR_SHARE * (len(ranked) + 1)) - 1)]
-        head = _head(questions, _fit(examples, settings), links, cut)
+        head = _head(questions, whole.result(), links, cut)
         probabilities = {
             question.id: links[question.id].probabilities(estimates[: len(labels), span])
             for question, span in zip(questions, option_spans(questions), strict=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from nimble_worker.checkpoints.files import ignore_progress
-from nimble_worker.core.blocking import BlockingClassifier, submit_checked
+from nimble_worker.core.blocking import BlockingClassifier, submit_checked, wait_for
 from nimble_worker.core.job import Job
 from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.core.scorer import Progress
@@ -68,6 +68,9 @@ class Classifier(BlockingClassifier):
         return submit_checked(
             job, lambda job: self._pipeline.enqueue(replace(job, max_prompt_tokens=max_prompt_tokens))
         )
+
+    def _answer(self, job: Job) -> Result:
+        return wait_for(self._pipeline.enqueue(job, may_block=True))
 
     def warm_up(self) -> None:
         """See that the largest job fits, so that a device too small for it fails now and not under load."""

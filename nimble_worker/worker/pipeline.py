@@ -31,8 +31,9 @@ _TYPICAL_TOKENS = 16
 class Pipeline:
     """Safe to share between threads. `Classifier` calls it as it is, and `LoadedModel` supervises it."""
 
-    def __init__(self, settings: ModelSettings, on_progress: OnProgress) -> None:
-        self._model, self.fingerprint, engine = start_engine(settings, on_progress)
+    def __init__(self, settings: ModelSettings, on_progress: OnProgress, *, in_bulk: bool = False) -> None:
+        """`in_bulk` favours rows a second over the time of a single job."""
+        self._model, self.fingerprint, engine = start_engine(settings, on_progress, in_bulk)
         self.name, self.lanes = self._model.name, engine.lanes
         # The job by which this model is checked.
         self.canary = self._model.layout.canary or CANARY
@@ -45,8 +46,8 @@ class Pipeline:
         """The model's own, if it answers no others."""
         return self._model.questions
 
-    def enqueue(self, job: Job) -> Ticket:
-        return self._queue.submit(partial(self._prepare, job))
+    def enqueue(self, job: Job, *, may_block: bool = False) -> Ticket:
+        return self._queue.submit(partial(self._prepare, job), may_block)
 
     def embed(self, job: Job, warnings: list[str] | None = None) -> Future[NDArray[np.float32]]:
         """The vector that a trained head reads. By the time it is done, `warnings` has gained the job's."""

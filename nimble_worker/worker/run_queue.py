@@ -73,8 +73,14 @@ class RunQueue:
         self._closing = threading.Lock()
         self._is_closed = False
 
-    def submit(self, prepare: Prepare) -> Ticket:
+    def submit(self, prepare: Prepare, may_block: bool = False) -> Ticket:
+        """With `may_block`, a small model's job runs on the caller's thread if a lane is idle."""
         work = _Work(prepare)
+        if may_block and self._engine.packed_tokens and not (self._waiting or self._is_closed):
+            with self._engine.idle_lane() as lane:
+                if lane:
+                    _run_alone(lane, work)
+                    return work.ticket
         self._start(self._run_packs if self._engine.packed_tokens else self._run_next, work)
         return work.ticket
 
@@ -139,6 +145,15 @@ class RunQueue:
             # So that only the job at fault fails.
             for work in pack:
                 self._run([work].copy)
+
+
+def _run_alone(lane: Lane, work: _Work) -> None:
+    if work.is_planned() and work.is_wanted():
+        outcome = _run_together(lane, [work])
+        if isinstance(outcome, Exception):
+            work.fail(outcome)
+        else:
+            work.succeed(outcome)
 
 
 def _run_together(lane: Lane, pack: Sequence[_Work]) -> list[Rows] | Exception:

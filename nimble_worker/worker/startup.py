@@ -21,7 +21,7 @@ _DIGEST_CHARACTERS = 16
 
 
 def start_engine(
-    settings: ModelSettings, on_progress: OnProgress
+    settings: ModelSettings, on_progress: OnProgress, in_bulk: bool = False
 ) -> tuple[LoadableModel, Fingerprint, Engine]:
     try:
         found = choose_device(device_wanted(settings))
@@ -41,7 +41,11 @@ def start_engine(
     fingerprint = _fingerprint(loaded, found, settings, threads)
     if found.kind == "cuda":
         check_known_answers(loaded.spec, found, settings.tunings)
-    engine = Engine(loaded.spec, found, threads=threads, lanes=settings.lanes, tunings=settings.tunings)
+    lanes = settings.lanes
+    if in_bulk and loaded.spec.packed_tokens(found) and (settings.threads, lanes) == (None, 1):
+        # A small model's operators are too short to share well, and its bits do not depend on the threads.
+        threads, lanes = 1, threads
+    engine = Engine(loaded.spec, found, threads=threads, lanes=lanes, tunings=settings.tunings)
     if found.provider == CUDA_PROVIDER:
         engine.reserve()
     return loaded, fingerprint, engine

@@ -37,7 +37,7 @@ def test_an_image_alone_gets_the_local_bits_through_a_fleet(tmp_path, balancer, 
     with Classifier(folder, threads=1) as classifier:
         expected = classifier.classify("", images=[PICTURE])
     assert len(expected.answers["label"].probabilities) == 1000
-    start_worker(balancer, make_pipeline=lambda *_: Classifier(folder, threads=1))
+    start_worker(balancer, make_pipeline=lambda *_: Classifier(folder, threads=1)._pipeline)
     balancer.await_slots(2)
 
     with FleetClassifier(balancer.inference) as fleet:

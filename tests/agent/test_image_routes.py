@@ -100,7 +100,9 @@ def test_lfm2_gives_the_same_bits_by_every_route_to_a_fleet(
     folder, expected, balancer, start_worker, start_gateway
 ):
     start_worker(
-        balancer, make_pipeline=lambda *_: load(folder), questions=load_questions(folder / "set.json")
+        balancer,
+        make_pipeline=lambda *_: load(folder)._pipeline,
+        questions=load_questions(folder / "set.json"),
     )
     gateway = start_gateway("--balancer", balancer.inference, "--questions", folder / "set.json")
     balancer.await_slots(2)

@@ -13,7 +13,7 @@ from tests.rigs.fakes import FakePipeline
 
 
 class FailingPipeline(FakePipeline):
-    def __init__(self, *_):
+    def __init__(self, *_, **__):
         super().__init__("failing", threading.Event())
 
     def warm_up(self):

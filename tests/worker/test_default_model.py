@@ -18,7 +18,7 @@ def test_accuracy_and_held_out_calibration_on_data_that_people_labelled(real_mod
     samples = {"intent8": 0.93, "yesno": 0.77, "sentiment": 0.62, "rating5": 0.50}
     least = {str(shared / "eval" / f"{name}.jsonl"): share for name, share in samples.items()}
     model = Borrowed(real_model()._pipeline)
-    monkeypatch.setattr("nimble_worker.worker.pipeline.Pipeline", lambda *_: model)
+    monkeypatch.setattr("nimble_worker.worker.pipeline.Pipeline", lambda *_, **__: model)
     with open_scorer(Settings()) as scorer:
         _, report = calibrate(run_rows(read_labelled(list(least), DatasetOptions()), scorer))
     assert report.before.answers == 801

@@ -1,11 +1,16 @@
 """How waiting jobs share a run. A decoder stands in, as it runs each tree of a call by itself."""
 
 import queue
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from nimble_worker import Classifier, InvalidJobError, ScoringError, UnavailableError
+from nimble_worker.checkpoints.files import ignore_progress
+from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.decoder_runner import DecoderRunner, DecoderSpec
+from nimble_worker.worker.pipeline import Pipeline
 
 PATIENCE = 60
 PACKED_TOKENS = 3000
@@ -97,3 +102,25 @@ def test_cancelling_any_job_of_a_run_stops_it_and_the_others_run_again_together(
     assert isinstance(cancelled.exception(), UnavailableError)
     assert first.result().answers
     assert last.result().answers
+
+
+def test_a_blocking_call_that_finds_no_idle_lane_waits_its_turn(runs, busy):
+    with ThreadPoolExecutor(1) as caller:
+        answered = caller.submit(busy.classify, **job("a"))
+        runs.release(for_good=True)
+        assert answered.result(PATIENCE) == busy.submit(job("a")).result()
+
+
+def test_a_blocking_call_after_closing_is_refused(runs, tiny_llama):
+    classifier = Classifier(tiny_llama)
+    classifier.close()
+    with pytest.raises(UnavailableError, match="closed"):
+        classifier.classify(**job("a"))
+
+
+@pytest.mark.parametrize(("given", "lanes"), [({}, 3), ({"threads": 2}, 1), ({"lanes": 2}, 2)])
+def test_in_bulk_each_core_has_a_lane_unless_the_user_chose(runs, tiny_llama, monkeypatch, given, lanes):
+    monkeypatch.setattr("nimble_worker.worker.startup.usable_cores", lambda: 3)
+    settings = model_settings(model=tiny_llama, device="cpu", **given)
+    with closing(Pipeline(settings, ignore_progress, in_bulk=True)) as pipeline:
+        assert pipeline.lanes == lanes
