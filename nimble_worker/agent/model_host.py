@@ -23,6 +23,8 @@ from nimble_worker.worker.observer import Observer
 
 # ONNX Runtime and CUDA have no error type for it.
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|memoryerror|bad.?alloc|alloc.failed|(to|cannot) allocate", re.I)
+# For a model that packs its jobs. More add little throughput, and much waiting.
+_MOST_PACKED_SLOTS = 16
 
 
 class ModelHost:
@@ -124,9 +126,10 @@ class ModelHost:
                 self.state.give_up(str(error))
             return
         self._scorers.append(scorer)
-        # A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed.
-        slots = self._slots or scorer.capacity // 2 + 1
         (model,) = (await scorer.health()).models
+        # A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed.
+        running = scorer.capacity // 2
+        slots = self._slots or (min(running, _MOST_PACKED_SLOTS) if model.questions else running) + 1
         if self.state.load_succeeded(ServingModel(attempt.choice, slots, model)):
             self._serving = scorer
             self.observer.happened("load_succeeded")

@@ -22,7 +22,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 @with_settings(EndpointFlags)
 def agent(
     settings: "Settings",
-    slots: int | None = flag("N", "Jobs to accept at once. Default: one more than --lanes."),
+    slots: int | None = flag(
+        "N", "Jobs to accept at once. Default: one more than --lanes; 17 for a text classifier on a CPU."
+    ),
     name: str | None = flag(None, "This agent's name in Paddler. Default: the host's."),
     questions: str | None = flag(
         "SET|FILE", "What to ask of a plain-text prompt. Default: the model's own.", "--questions", "-q"

@@ -1,10 +1,12 @@
 """From labelled embeddings to a head, and how that head does on rows that it did not see."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from nimble_worker.core.job import Question
@@ -72,7 +74,7 @@ def fit_head(
     # The bits of a matrix product depend on how many threads share it.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(fits_at_once) as threads:
         folds = examples.folds()
-        settings = _search(examples, folds)
+        settings = _search(examples, folds, threads)
         estimates, familiarities = np.zeros_like(examples.targets), np.zeros(len(labels), np.float32)
         fits = threads.map(lambda fold: _fit(examples.only(folds != fold), settings), range(folds.max() + 1))
         whole = threads.submit(_fit, examples, settings)
@@ -99,39 +101,44 @@ def fit_head(
     return head, HeldOut(probabilities, familiarities < cut, summary)
 
 
-def _search(examples: Examples, folds: Integers) -> _Settings:
+def _search(examples: Examples, folds: Integers, threads: Executor) -> _Settings:
     """Chooses by the calibrated Brier score of held-out rows. Log loss would give up accuracy."""
-    held: dict[tuple[float, int, float], list[Matrix]] = {}
-    taken: list[Integers] = []
-    distinct = examples.distinct()
-    for fold in range(folds.max() + 1):
-        if (folds[distinct] < fold).sum() >= _SEARCH_TEXTS:
-            break
-        taken.append(np.flatnonzero(folds == fold))
-        seen = examples.only(folds != fold)
-        basis, points = fit_basis(seen, _CENTRES // 2)
-        cosines = basis.points(examples.embeddings[taken[-1]] @ basis.axes.T) @ basis.centres.T
-        for gamma in _GAMMAS:
-            ridge = Ridge(points, seen.targets, basis.centres, gamma / basis.spread)
-            for number, block in enumerate(examples.blocks):
-                solved = ridge.solve(seen.labelled(block), block.columns, _PENALTIES)
-                for penalty, weights in zip(_PENALTIES, solved, strict=True):
-                    estimates = estimate(cosines, gamma / basis.spread, weights)
-                    held.setdefault((gamma, number, penalty), []).append(estimates)
-    rows = np.concatenate(taken)
+    of_texts = folds[examples.distinct()]
+    taken = [folds == fold for fold in range(folds.max() + 1) if (of_texts < fold).sum() < _SEARCH_TEXTS]
+    held = list(threads.map(partial(_try_settings, examples), taken))
+    rows = np.concatenate([np.flatnonzero(unseen) for unseen in taken])
     labels = [_fair_labels(examples, folds, block)[rows] for block in examples.blocks]
     texts = examples.groups[rows]
+
+    def losses_of(gamma: float, number: int, penalty: float) -> Floats:
+        estimates = np.vstack([tried[gamma, number, penalty] for tried in held])
+        return _losses(examples.blocks[number], estimates, labels[number])
+
     settings, totals = [], []
     for gamma in _GAMMAS:
         penalties, total = [], np.zeros(len(rows))
-        for number, block in enumerate(examples.blocks):
-            losses = [_losses(block, np.vstack(held[gamma, number, p]), labels[number]) for p in _PENALTIES]
+        for number in range(len(examples.blocks)):
+            losses = list(threads.map(partial(losses_of, gamma, number), _PENALTIES))
             best = _best(losses, texts)
             penalties.append(_PENALTIES[best])
             total += losses[best]
         settings.append(_Settings(gamma, penalties))
         totals.append(total)
     return settings[_best(totals, texts)]
+
+
+def _try_settings(examples: Examples, unseen: NDArray[np.bool_]) -> dict[tuple[float, int, float], Matrix]:
+    """The estimates for one fold's rows, by gamma, block and penalty."""
+    seen, tried = examples.only(~unseen), {}
+    basis, points = fit_basis(seen, _CENTRES // 2)
+    cosines = basis.points(examples.embeddings[unseen] @ basis.axes.T) @ basis.centres.T
+    for gamma in _GAMMAS:
+        ridge = Ridge(points, seen.targets, basis.centres, gamma / basis.spread)
+        for number, block in enumerate(examples.blocks):
+            solved = ridge.solve(seen.labelled(block), block.columns, _PENALTIES)
+            for penalty, weights in zip(_PENALTIES, solved, strict=True):
+                tried[gamma, number, penalty] = estimate(cosines, gamma / basis.spread, weights)
+    return tried
 
 
 def _losses(block: Block, estimates: Matrix, labels: Integers) -> Floats:

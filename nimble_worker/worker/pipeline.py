@@ -38,7 +38,8 @@ class Pipeline:
         # The job by which this model is checked.
         self.canary = self._model.layout.canary or CANARY
         self._is_bare = isinstance(self._model.layout, Embedder) and not self._model.head
-        self.jobs_per_run = max(1, engine.packed_tokens // _TYPICAL_TOKENS)
+        # A job that brings its questions reads its text for each option, and so fills a run by itself.
+        self.jobs_per_run = max(1, engine.packed_tokens // _TYPICAL_TOKENS) if self.questions else 1
         self._queue = RunQueue(engine)
 
     @property

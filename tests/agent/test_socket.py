@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed
 from nimble_worker.batch import queue_watch
 from nimble_worker.core.errors import ScoringError
 from nimble_worker.core.scorer import Progress
+from nimble_worker.worker.canary import CANARY
 from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
 from tests.rigs.stand_in import RELEASES, StandIn
 
@@ -68,6 +69,13 @@ def test_slots_default_to_one_more_than_the_lanes(listener, start_worker):
     start_worker(listener, slots=None)
     status = listener.greet().until_serving().status
     assert (status["slots_total"], status["desired_slots_total"]) == (3, 3)
+
+
+def test_a_model_that_packs_its_jobs_offers_17_slots(listener, start_worker, monkeypatch):
+    monkeypatch.setattr(FakePipeline, "jobs_per_run", 128)
+    monkeypatch.setattr(FakePipeline, "questions", CANARY.questions)
+    start_worker(listener, slots=None)
+    assert listener.greet().until_serving().status["slots_total"] == 17
 
 
 def test_a_model_that_fails_its_canary_is_closed_and_offers_no_slot(listener, start_worker, monkeypatch):
