@@ -84,7 +84,7 @@ def by_each_route_of_the_api(url):
 
 
 def test_lfm2_gives_the_same_bits_by_every_route_on_one_machine(folder, expected):
-    api = rig.Running(lambda: load(folder), questions=str(folder / "set.json")).when_ready()
+    api = rig.Running(lambda: load(folder)._pipeline, questions=str(folder / "set.json")).when_ready()
     try:
         found = by_each_route_of_the_api(api.url)
     finally:

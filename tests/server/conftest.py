@@ -36,6 +36,6 @@ def classifier(tiny_llama):
 
 @pytest.fixture(scope="package")
 def tiny_api(classifier):
-    running = Running(lambda: classifier, questions="sentiment")
+    running = Running(lambda: classifier._pipeline, questions="sentiment")
     yield running.when_ready()
     running.stop()

@@ -12,7 +12,7 @@ from tests.tiny_lfm2 import write_tiny_lfm2_vl
 def tiny_api(tmp_path):
     """A model that reads images, so that every field of the document can lead to an answer."""
     folder = write_tiny_lfm2_vl(tmp_path / "model")
-    running = Running(lambda: Classifier(folder, device="cpu", threads=1), questions="sentiment")
+    running = Running(lambda: Classifier(folder, device="cpu", threads=1)._pipeline, questions="sentiment")
     yield running.when_ready()
     running.stop()
 

@@ -13,7 +13,7 @@ TEXT = TICKETS[0][0]
 
 @pytest.fixture(scope="module")
 def task(routing):
-    running = Running(lambda: Classifier(routing))
+    running = Running(lambda: Classifier(routing)._pipeline)
     yield running.when_ready()
     running.stop()
 
@@ -61,7 +61,7 @@ def test_bench_finds_out_whether_a_server_has_its_own(task, api):
 
 
 def test_a_multipart_job_may_be_an_image_and_nothing_else(image_classifier):
-    api = Running(lambda: Classifier(image_classifier)).when_ready()
+    api = Running(lambda: Classifier(image_classifier)._pipeline).when_ready()
     reply = api.post(data={"request": "{}"}, files={"images": PIXEL})
     api.stop()
     assert list(reply.json()["answers"]) == ["label"]
