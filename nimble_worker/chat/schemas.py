@@ -16,14 +16,13 @@ from nimble_worker.chat.schema_values import (
 )
 from nimble_worker.core.answers import likeliest, probabilities_of
 from nimble_worker.core.errors import InvalidJobError, Location
-from nimble_worker.core.job import MAX_JOB_SIZE, Kind, Option, Question
+from nimble_worker.core.job import MAX_JOB_SIZE, NO_AND_YES, Kind, Option, Question
 from nimble_worker.core.job_schema import MAX_QUESTIONS
 from nimble_worker.core.result import Answer, Result
 
 _Fill = Callable[[Mapping[str, Answer]], Any]
 
 _NO_VALUE = "not mentioned"
-_SIDES = (Option("false", None), Option("true", None))
 _CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -154,7 +153,7 @@ class _Builder:
         for label, value in zip(_labels(values), values, strict=True):
             meaning = f" ({value.description})" if value.description else ""
             wording = subject.in_context(f'{topic}: does "{_words(label)}"{meaning} apply to this text?')
-            asked[self._ask(part, f"{subject.id}.{label}", "noul", wording, _SIDES)] = value.value
+            asked[self._ask(part, f"{subject.id}.{label}", "noul", wording, NO_AND_YES)] = value.value
 
         def fill(answers: Mapping[str, Answer]) -> list[Scalar]:
             ranked = sorted(asked, key=lambda name: -probabilities_of(answers[name])["true"])

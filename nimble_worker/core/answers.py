@@ -62,29 +62,23 @@ def _answer(
     keys = [option.key for option in question.options]
     by_key = dict(zip(keys, probabilities, strict=True))
     threshold = question.threshold if job.threshold is None else job.threshold
-
-    def additions(confidence: float) -> dict[str, Any]:
-        return {
-            "logits": dict(zip(keys, logits, strict=True)) if job.logits else None,
-            "review": is_unfamiliar if threshold is None else is_unfamiliar or confidence < threshold,
-            "unfamiliar": is_unfamiliar,
-        }
-
+    confidence = confidence_from(question.kind, probabilities)
+    additions: dict[str, Any] = {
+        "logits": dict(zip(keys, logits, strict=True)) if job.logits else None,
+        "review": is_unfamiliar if threshold is None else is_unfamiliar or confidence < threshold,
+        "unfamiliar": is_unfamiliar,
+    }
     if question.kind == "noul":
-        return NoulAnswer(noul=by_key["true"], **additions(abs(2 * by_key["true"] - 1)))
-    best = probabilities.index(max(probabilities))
+        return NoulAnswer(noul=by_key["true"], **additions)
     if question.kind == "choice":
-        confidence = _choice_confidence(probabilities, best)
-        return ChoiceAnswer(
-            choice=keys[best], confidence=confidence, probabilities=by_key, **additions(confidence)
-        )
-    confidence = _score_confidence(probabilities, best)
+        best = probabilities.index(max(probabilities))
+        return ChoiceAnswer(choice=keys[best], confidence=confidence, probabilities=by_key, **additions)
     return ScoreAnswer(
         score=math.fsum(level * probability for level, probability in enumerate(probabilities)),
         confidence=confidence,
         legend={option.key: option.description for option in question.options},
         probabilities=by_key,
-        **additions(confidence),
+        **additions,
     )
 
 

@@ -27,6 +27,10 @@ class Option:
     description: Content | None
 
 
+# The options of a noul that describes neither side.
+NO_AND_YES = (Option("false", None), Option("true", None))
+
+
 @dataclass(frozen=True, slots=True)
 class Question:
     id: str

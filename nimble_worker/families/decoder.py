@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, PositiveInt
 
 from nimble_worker.checkpoints.tensors import Checkpoint
-from nimble_worker.core.errors import CorruptModelError, SettingsError
+from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
 from nimble_worker.engine.decoder_runner import DecoderSpec
 from nimble_worker.families.chat_contract import MOST_TOKENS, ChatContract, read_frame, special_tokens
@@ -71,13 +71,10 @@ class DecoderFamily(Family):
 
     @classmethod
     def layout(cls, description: Description, tokenizer: Tokenizer) -> Layout:
-        contract = description.contract
-        if isinstance(contract, ChatContract):
-            return ChatLayout(tokenizer, contract.frame, contract.context_length)
         if description.layout == "chat":
-            raise CorruptModelError(
-                "the manifest has no hash for contract.json; copy or pull the model again"
-            )
+            chat = description.required_contract(ChatContract)
+            return ChatLayout(tokenizer, chat.frame, chat.context_length)
+        contract = description.contract
         if len(tokenizer.encode_template("<|im_start|>")) > 1:
             log.warning(
                 "this model reads the nimble layout's ChatML markers as plain text", use="--layout chat"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from onnx import GraphProto
 from pydantic import BaseModel, model_validator
@@ -12,7 +12,7 @@ from pydantic import BaseModel, model_validator
 from nimble_worker.checkpoints.files import read_json_object
 from nimble_worker.checkpoints.sources import Source
 from nimble_worker.checkpoints.tensors import Checkpoint
-from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.errors import CorruptModelError, SettingsError
 from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.graph.builder import Device, GraphBuilder, Precision, Target
 from nimble_worker.prompts.plan import Layout, Plan, Tokenizer, Tokens
@@ -22,6 +22,8 @@ VISION_GRAPH_FILE, VISION_WEIGHTS_FILE = "vision.onnx", "vision.bin"
 
 # A property of the model, not of free memory, which would make the bits depend on the machine.
 _MOST_PARAMETERS_IN_FP32 = 2 * 10**9
+
+_Contract = TypeVar("_Contract", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,13 @@ class Description:
     contract: BaseModel | None = None
     # The built-in model whose tokenizer it was trained with, if its adapters ship none.
     tokenizer_of: str | None = None
+
+    def required_contract(self, kind: type[_Contract]) -> _Contract:
+        if not isinstance(self.contract, kind):
+            raise CorruptModelError(
+                "the manifest has no hash for contract.json; copy or pull the model again"
+            )
+        return self.contract
 
 
 class Family(BaseModel, ABC):

@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from nimble_worker.core.errors import InvalidJobError, ScoringError
-from nimble_worker.core.job import Job, Option, Question
+from nimble_worker.core.job import NO_AND_YES, Job, Option, Question
 from nimble_worker.core.own_questions import NEEDS_TRAINING
 from nimble_worker.prompts.plan import Plan, Rows, Tokens
 
 LABEL = "label"
-
-_NO_AND_YES = (Option("false", None), Option("true", None))
 
 
 class Reader(Protocol):
@@ -81,7 +79,7 @@ class EmbeddingLayout(_EncoderLayout):
 class ClassesLayout(_EncoderLayout):
     def __init__(self, reader: Reader, classes: Classes) -> None:
         if classes.multi_label:
-            questions = tuple(Question(label, "noul", None, _NO_AND_YES) for label in classes.labels)
+            questions = tuple(Question(label, "noul", None, NO_AND_YES) for label in classes.labels)
         else:
             questions = (Question(LABEL, "choice", None, tuple(Option(key, None) for key in classes.labels)),)
         super().__init__("classes", reader, questions)

@@ -43,5 +43,8 @@ def cards() -> tuple[Card, ...]:
 
 
 def find_card(model: str) -> Card | None:
-    by_repository = {card.home.repository.lower(): card for card in cards() if card.claims_repository}
-    return (by_repository | {card.name: card for card in cards()}).get(model.lower())
+    wanted = model.lower()
+    for card in cards():
+        if wanted == card.name or (card.claims_repository and wanted == card.home.repository.lower()):
+            return card
+    return None

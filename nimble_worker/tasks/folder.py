@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from nimble_worker.checkpoints.files import read_json_object, validated
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.errors import CorruptModelError, InvalidJobError, ModelError, SettingsError
-from nimble_worker.core.job import questions_from
+from nimble_worker.core.job import documents_of, questions_from
 from nimble_worker.core.settings import Precision
 from nimble_worker.graph.builder import Device
 from nimble_worker.tasks.head import FittedHead
@@ -115,7 +115,7 @@ def write_task(folder: Path, model: TaskModel, head: FittedHead, fitted_texts: S
     data = safetensors.numpy.save(head.arrays)
     digest = hashlib.sha256(data).hexdigest()
     stored = _StoredHead(sha256=digest, question_set=set_digest(head.questions), fitted_texts=fitted_texts)
-    task = Task(model=model, head=stored, questions={q.id: q.to_document() for q in head.questions})
+    task = Task(model=model, head=stored, questions=documents_of(head.questions))
     folder.mkdir(parents=True, exist_ok=True)
     _replace(folder / stored.file_name, data)
     _replace(folder / TASK_FILE, f"{task.model_dump_json(indent=2, exclude_none=True)}\n".encode())

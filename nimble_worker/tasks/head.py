@@ -46,18 +46,13 @@ class FittedHead:
             digest.update(repr(array.shape).encode() + array.tobytes())
         self.digest = digest.hexdigest()
 
-    @property
-    def width(self) -> int:
-        """Of the embeddings that it takes."""
-        return int(self.arrays["axes"].shape[1])
-
     def scores(self, embedding: Matrix) -> Scores:
         # vecdot sums row by row on this thread. A matrix product would wake BLAS's threads,
         # and its bits could depend on their number.
         arrays = self.arrays
         projected = np.vecdot(arrays["axes"], embedding)
         cosines = np.vecdot(arrays["centres"], unit(projected * arrays["scales"]))
-        estimates = np.vecdot(arrays["weights"], np.exp(arrays["gamma"] * (cosines - 1))) + arrays["biases"]
+        estimates = np.vecdot(arrays["weights"], kernel(cosines, arrays["gamma"])) + arrays["biases"]
         scaled = arrays["gains"] * soft_log(estimates) + arrays["offsets"]
         scaled -= np.logaddexp.reduceat(scaled, self._starts).repeat(self._sizes)
         logits = np.log(np.exp(scaled) + arrays["floors"]).tolist()
@@ -73,6 +68,10 @@ def option_spans(questions: Sequence[Question]) -> list[slice]:
 
 def unit(vectors: Matrix) -> Matrix:
     return np.asarray(vectors / np.sqrt(np.vecdot(vectors, vectors) + 1e-12)[..., None])
+
+
+def kernel(cosines: Matrix, gamma: float | Matrix) -> Matrix:
+    return np.asarray(np.exp(gamma * (cosines - 1)))
 
 
 def soft_log(estimates: Matrix) -> Matrix:

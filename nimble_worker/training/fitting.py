@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from nimble_worker.core.job import Question
@@ -127,7 +126,7 @@ def _search(examples: Examples, folds: Integers, threads: Executor) -> _Settings
     return settings[_best(totals, texts)]
 
 
-def _try_settings(examples: Examples, unseen: NDArray[np.bool_]) -> dict[tuple[float, int, float], Matrix]:
+def _try_settings(examples: Examples, unseen: Flags) -> dict[tuple[float, int, float], Matrix]:
     """The estimates for one fold's rows, by gamma, block and penalty."""
     seen, tried = examples.only(~unseen), {}
     basis, points = fit_basis(seen, _CENTRES // 2)

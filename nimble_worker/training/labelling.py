@@ -10,7 +10,7 @@ import numpy as np
 
 from nimble_worker.batch.columns import listed, quoted
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.job import MAX_OPTIONS, Option, Question
+from nimble_worker.core.job import MAX_OPTIONS, NO_AND_YES, Option, Question
 from nimble_worker.core.job_schema import MAX_QUESTIONS
 from nimble_worker.evaluation.graded import FOLDS, Integers, Source, grouped
 from nimble_worker.evaluation.labels import (
@@ -31,7 +31,6 @@ NO_LABEL = -1
 # From 0 to 10. More numbers than that are the ids of classes.
 _MAX_LEVELS = 11
 _MAX_NAMED = 10
-_NO_AND_YES = (Option("false", None), Option("true", None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +130,7 @@ def _question_of(name: str, labels: Sequence[str]) -> Question:
         )
     folded = [fold_label(label) for label in labels]
     if all(map(_is_boolean, folded)):
-        return Question(name, "noul", None, _NO_AND_YES)
+        return Question(name, "noul", None, NO_AND_YES)
     if not all(map(NUMBER.fullmatch, folded)):
         return Question(name, "choice", None, tuple(Option(_tidy(each), None) for each in labels))
     # Decimals keep their spelling: 3.10 may be a version.
@@ -258,7 +257,7 @@ def _tag_columns(
             labels[fold_label(tag)][index] = 1
     columns, few = [], {}
     for tag, column in labels.items():
-        question = nouls.get(tag) or Question(_tidy(spellings[tag][0]), "noul", None, _NO_AND_YES)
+        question = nouls.get(tag) or Question(_tidy(spellings[tag][0]), "noul", None, NO_AND_YES)
         if question.id in taken:
             raise SettingsError(
                 f"{quoted(question.id)} is a tag and a column's question; use QUESTION=COLUMN"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nimble_worker.evaluation.graded import Flags, Floats, Integers
-from nimble_worker.tasks.head import Matrix
+from nimble_worker.tasks.head import Matrix, kernel
 
 _CHUNK_ROWS = 2048
 # Centres may nearly coincide, and the sums are in float32.
@@ -14,10 +14,6 @@ _JITTER = 1e-3
 
 def chunks(count: int) -> Iterator[slice]:
     return (slice(start, start + _CHUNK_ROWS) for start in range(0, count, _CHUNK_ROWS))
-
-
-def kernel(cosines: Matrix, gamma: float) -> Matrix:
-    return np.asarray(np.exp(gamma * (cosines - 1)))
 
 
 class Ridge:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
-from nimble_worker.core.errors import CorruptModelError, ModelError
+from nimble_worker.core.errors import ModelError
 from nimble_worker.engine.encoder_runner import EncoderSpec, padded
 from nimble_worker.families.encoders.family import EncoderContract, EncoderFamily
 from nimble_worker.families.encoders.sentence_transformers import read_sentence_settings
@@ -82,10 +82,7 @@ class TextEncoder(EncoderFamily):
 
     @classmethod
     def layout(cls, description: Description, tokenizer: Tokenizer) -> Layout:
-        if not isinstance(contract := description.contract, TextContract):
-            raise CorruptModelError(
-                "the manifest has no hash for contract.json; copy or pull the model again"
-            )
+        contract = description.required_contract(TextContract)
         if description.layout == "entailment":
             return EntailmentLayout(tokenizer, contract.text.window, contract.classes)
         return contract.layout(TextReader(tokenizer, contract.text))

@@ -15,7 +15,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 from nimble_worker.checkpoints.files import read_json_object
 from nimble_worker.checkpoints.sources import require
 from nimble_worker.checkpoints.tensors import Floats, Matrix
-from nimble_worker.core.errors import CorruptModelError, ModelError, SettingsError
+from nimble_worker.core.errors import ModelError, SettingsError
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.encoder_runner import EncoderSpec, Member
 from nimble_worker.engine.packing import Arrays
@@ -103,10 +103,7 @@ class Vit(EncoderFamily):
 
     @classmethod
     def layout(cls, description: Description, tokenizer: Tokenizer) -> Layout:
-        if not isinstance(contract := description.contract, ImageContract):
-            raise CorruptModelError(
-                "the manifest has no hash for contract.json; copy or pull the model again"
-            )
+        contract = description.required_contract(ImageContract)
         return contract.layout(ImageReader(contract.image, description.max_prompt_tokens))
 
     @classmethod
