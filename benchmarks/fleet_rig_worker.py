@@ -18,6 +18,7 @@ from nimble_worker.core.errors import ModelError, ScoringError
 from nimble_worker.core.job import Job
 from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.worker.canary import CANARY
+from nimble_worker.worker.pipelines import Pipelines
 from nimble_worker.worker.ticket import Ticket
 
 
@@ -40,7 +41,7 @@ def result_of(job: Job, model: str) -> Result:
 
 
 class FixedDelayPipeline:
-    canary, jobs_per_run, questions = CANARY, 1, ()
+    canary, jobs_per_run, questions, is_task = CANARY, 1, (), False
 
     def __init__(self, name: str, delay: float, lanes: int) -> None:
         if "broken" in name:
@@ -79,7 +80,9 @@ def main() -> None:
     from nimble_worker.cli import agent
 
     delay = float(sys.argv.pop(1))
-    agent._load = lambda settings, choice, _: FixedDelayPipeline(choice.name, delay, settings.lanes)
+    agent._load = lambda settings, pool, choice, _: Pipelines.of(
+        FixedDelayPipeline(choice.name, delay, settings.lanes)
+    )
     agent._prepare = lambda *_: True
     typer.run(agent.agent)
 

@@ -32,7 +32,7 @@ _HURRIED_SECONDS = 0.25
 
 
 class Agent:
-    """Serves one balancer with one model at a time.
+    """Serves one balancer with one model or catalogue at a time.
 
     `slots=None` follows the model's lanes. `questions` are asked of a prompt that is plain text.
     Without `prepare`, no two models are taken to fit together. `allowed` holds the patterns of
@@ -88,7 +88,7 @@ class Agent:
             slots_offered=offered,
             slots_busy=busy,
             model=str(state.loaded.choice) if state.loaded else None,
-            fingerprint=state.loaded.info.fingerprint if state.loaded else None,
+            tasks=state.loaded.tasks if state.loaded else (),
         )
 
     async def run(self) -> bool:

@@ -1,6 +1,9 @@
 """How a worker's own settings meet the model that a balancer asks for."""
 
+from nimble_worker.checkpoints.files import OnProgress
+from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.settings import ModelSettings, Settings, model_settings
+from nimble_worker.core.text_files import user_path
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.store.cards import DEFAULT_MODEL, find_card
 
@@ -24,6 +27,33 @@ def settings_for(settings: ModelSettings, choice: ModelChoice) -> ModelSettings:
         # These describe the configured model, and would not fit another.
         arguments.update(model=choice.name, layout=None, adapter=None, calibration=None)
     return model_settings(**arguments)
+
+
+def with_fitting_calibration(
+    settings: ModelSettings, choice: ModelChoice, on_progress: OnProgress
+) -> tuple[ModelSettings, tuple[str, ...]]:
+    """`settings_for`, with the worker's calibration if it was fitted for that model, and else a warning."""
+    from nimble_worker.store.calibration_file import read_calibration
+    from nimble_worker.store.resolve import calibrated
+    from nimble_worker.worker.startup import find_tasks
+
+    other, path = settings_for(settings, choice), settings.calibration
+    if other.calibration or not path:
+        return other, ()
+    found = next(iter(find_tasks(other, on_progress).by_name.values()))
+    if found.model.task_questions or found.model.fit:
+        why = "it brings its own"
+    elif read_calibration(user_path(path)).model is None:
+        why = "the file names no model"
+    else:
+        kept = other.model_copy(update={"calibration": path})
+        try:
+            calibrated(found.model, kept, found.device.kind)
+        except SettingsError:
+            why = "it was fitted for another model"
+        else:
+            return kept, ()
+    return other, (f"the calibration {path} is not applied to {choice}: {why}",)
 
 
 def _name_in_paddler(model: str | None) -> str:

@@ -192,8 +192,8 @@ class Connection:
             return await self._host.score(replace(chat_job.job, pin=pin))
         except InvalidJobError as refusal:
             loaded = self._host.state.loaded
-            if loaded and loaded.info.questions and is_greeting(chat_job.job):
-                return Greeting.describing(loaded.info)
+            if loaded and is_greeting(chat_job.job) and (loaded.tasks[0].questions or chat_job.job.model):
+                return Greeting.describing(loaded.tasks, chat_job.job.model)
             raise chat_job.explain(refusal) from None
 
 

@@ -1,8 +1,9 @@
 """What an agent's probes and gauges show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nimble_worker.core.result import Fingerprint
+from nimble_worker.core.scorer import ModelInfo
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class AgentHealth:
     slots_offered: int = 0
     slots_busy: int = 0
     model: str | None = None
-    fingerprint: Fingerprint | None = None
+    tasks: Sequence[ModelInfo] = ()
 
     @property
     def obstacle(self) -> str | None:

@@ -4,18 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from nimble_worker.agent.timing import Timing
 from nimble_worker.aio import in_daemon_thread
 from nimble_worker.core.errors import HungError
 from nimble_worker.core.scorer import Progress, Scorer
 from nimble_worker.paddler.model_choice import ModelChoice
-from nimble_worker.worker.loaded_model import LoadedModel, unless_hung
-from nimble_worker.worker.observer import Observer
-
-if TYPE_CHECKING:
-    from nimble_worker.worker.pipeline import Pipeline
+from nimble_worker.worker.loaded_model import unless_hung
+from nimble_worker.worker.pipelines import Pipelines
+from nimble_worker.worker.router import ModelPool
 
 T = TypeVar("T")
 
@@ -84,31 +82,25 @@ class Attempt:
 
 
 class LocalLoader:
-    """Loads models in this process. One that is loaded again must give the canary's answer of before."""
+    """Loads models in this process, into `pool`."""
 
-    def __init__(self, open_pipeline: Step["Pipeline"], timing: Timing, observer: Observer) -> None:
-        self._open_pipeline, self._timing, self._observer = open_pipeline, timing, observer
-        self._known_answers: dict[str, str] = {}
+    def __init__(self, open_pipelines: Step[Pipelines], pool: ModelPool, timing: Timing) -> None:
+        self._open_pipelines, self._pool, self._timing = open_pipelines, pool, timing
         self._load_seconds: dict[ModelChoice, float] = {}
-        # A new model that takes all the memory must not be held against the model that serves.
-        self._is_loading = False
 
     async def __call__(self, attempt: Attempt) -> Scorer:
-        self._is_loading = True
+        # A new model that takes all the memory must not be held against the model that serves.
+        self._pool.may_check = False
         try:
-            pipeline = await self._open(attempt)
-            known = self._known_answers.get(pipeline.fingerprint.id, "")
-            model = LoadedModel(pipeline, self._timing, self._observer, known, lambda: not self._is_loading)
-            await model.start()
+            return await self._pool.start(await self._open(attempt))
         finally:
-            self._is_loading = False
-        self._known_answers[pipeline.fingerprint.id] = model.known_answer
-        return model
+            self._pool.may_check, self._pool.wanted = True, ()
+            await self._pool.free_unused()
 
-    async def _open(self, attempt: Attempt) -> "Pipeline":
+    async def _open(self, attempt: Attempt) -> Pipelines:
         started, timeout = monotonic(), self._timing.longest_load
         if (seconds := self._load_seconds.get(attempt.choice)) is not None:
             timeout = min(timeout, self._timing.first_run + _RELOAD_SLOWDOWN * seconds)
-        pipeline = await attempt.run(self._open_pipeline, timeout, free=lambda late: late.close())
-        self._load_seconds[attempt.choice] = monotonic() - started
-        return pipeline
+        pipelines = await attempt.run(self._open_pipelines, timeout, free=Pipelines.close)
+        self._load_seconds[attempt.choice] = max(seconds or 0.0, monotonic() - started)
+        return pipelines

@@ -113,6 +113,7 @@ class ModelHost:
 
     async def _try(self, attempt: Attempt) -> None:
         log.info("loading model", model=str(attempt.choice))
+        self.state.begin_attempt()
         try:
             scorer = await (self._swap(attempt) if self._serving else self._load(attempt))
         except Exception as error:
@@ -126,11 +127,11 @@ class ModelHost:
                 self.state.give_up(str(error))
             return
         self._scorers.append(scorer)
-        (model,) = (await scorer.health()).models
+        health = await scorer.health()
         # A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed.
-        running = scorer.capacity // 2
-        slots = self._slots or (min(running, _MOST_PACKED_SLOTS) if model.questions else running) + 1
-        if self.state.load_succeeded(ServingModel(attempt.choice, slots, model)):
+        slots = self._slots or min(scorer.capacity // 2, _MOST_PACKED_SLOTS) + 1
+        if self.state.load_succeeded(ServingModel(attempt.choice, slots, health.models, health.warnings)):
+            self.observer.now_serving(health.models)
             self._serving = scorer
             self.observer.happened("load_succeeded")
             log.info("model ready", model=str(attempt.choice), slots=slots)

@@ -16,6 +16,7 @@ from nimble_worker.core.errors import DownloadError, NimbleError
 from nimble_worker.core.job import Job
 from nimble_worker.core.scorer import ModelInfo, Progress
 from nimble_worker.paddler.desired_state import DesiredState
+from nimble_worker.paddler.metadata import metadata_of
 from nimble_worker.paddler.model_choice import ModelChoice, Refusal, choose, issues_of_failure
 from nimble_worker.paddler.outgoing import Application, Issue, SlotIssue, Status
 from nimble_worker.paddler.parameters import CommonParameters
@@ -25,11 +26,12 @@ _MOST_FAULTS = 3
 
 @dataclass(frozen=True)
 class ServingModel:
-    """A model that has passed its canary."""
+    """A model, or a catalogue's tasks, past the canary."""
 
     choice: ModelChoice
     slots: int
-    info: ModelInfo
+    tasks: Sequence[ModelInfo]
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class ModelState:
         self._proven: ModelChoice | None = None
         self._reload_at = math.inf
         self._faults, self._last_fault_at = 0, -math.inf
+        # A task's folder is read again for each state that is stored. These count the states: all,
+        # those before the present attempt, and those before the attempt that now serves.
+        self._stores = self._stores_tried = self._stores_loaded = 0
         self._has_turn = False
         self._is_leaving = False
         self.loaded: ServingModel | None = None
@@ -77,9 +82,8 @@ class ModelState:
         if isinstance(choice, Refusal):
             self.refusal = choice
             return
-        if choice is None:
-            under_way = None if self._failure else self._wanted
-            choice = under_way or self._proven or self._configured
+        choice = choice or self._configured
+        self._stores += not is_greeting
         if choice != self._wanted:
             self._failure = None
         # Storing the same state again is the operator's way to ask for another try.
@@ -112,6 +116,9 @@ class ModelState:
     def due_load(self, now: float) -> ModelChoice | None:
         return self._target if now >= self.next_load_at else None
 
+    def begin_attempt(self) -> None:
+        self._stores_tried = self._stores
+
     def turn_taken(self) -> None:
         """Withdraw the slots, and hold other agents' swaps back, until a model serves again."""
         self._has_turn, self.turn_label = True, None
@@ -125,7 +132,7 @@ class ModelState:
             self.end_attempt()
             return False
         self.loaded, self._proven, self._desired_slots = model, model.choice, model.slots
-        self.fault, self._reload_at = None, math.inf
+        self.fault, self._reload_at, self._stores_loaded = None, math.inf, self._stores_tried
         if self._is_applied:
             self._failure, self._parameters = None, self._wanted_parameters
         self.end_attempt()
@@ -171,16 +178,10 @@ class ModelState:
         return None
 
     def metadata(self) -> Mapping[str, str]:
-        """In the strings that Paddler's route can carry. Never empty, which tells it from a stock agent's.
-
-        The canary's answer is also that of its latest run, since a model that gives another is dropped.
-        """
-        metadata = {"agent": "nimble-worker"}
-        if self.loaded:
-            model = self.loaded.info
-            metadata |= {"general.name": model.name, "canary.answer": model.canary_answer}
-            metadata |= {f"fingerprint.{key}": value for key, value in model.fingerprint.model_dump().items()}
-        return metadata
+        loaded = self.loaded
+        return metadata_of(
+            self._configured, loaded.tasks if loaded else (), loaded.warnings if loaded else ()
+        )
 
     def status(self) -> Status:
         loaded, progress, problem = self.loaded, self.progress, self.refusal or self._failure
@@ -198,7 +199,9 @@ class ModelState:
 
     @property
     def _is_applied(self) -> bool:
-        return self.loaded is not None and self.loaded.choice == self._wanted
+        if self.loaded is None or self.loaded.choice != self._wanted:
+            return False
+        return self._stores_loaded == self._stores or not self.loaded.tasks[0].is_task
 
     @property
     def _is_reloading(self) -> bool:

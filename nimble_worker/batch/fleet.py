@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import Self
@@ -12,16 +13,19 @@ from nimble_worker.batch.queue_watch import QueueWatch
 from nimble_worker.core.errors import (
     DeadlineError,
     FingerprintMismatchError,
+    InvalidJobError,
     NimbleError,
     QuarantinedError,
     ScoringError,
+    SettingsError,
     UnavailableError,
 )
 from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
-from nimble_worker.core.scorer import Health
+from nimble_worker.core.scorer import Health, ModelInfo
 from nimble_worker.core.settings import Settings
+from nimble_worker.core.task_names import task_named
 from nimble_worker.fleet.scorer import FleetScorer
 from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.greeting import GREETING, models_in
@@ -46,7 +50,7 @@ class BatchFleet:
             log.warning("--management-addr has no effect with several balancers: it counts only its own")
             management = None
         self.capacity = most or (_MOST_COUNTED_SLOTS if management else DEFAULT_SLOTS)
-        self._pin = pin
+        self._pin, self._task = pin, settings.task
         self._max_wait = math.inf if max_wait_seconds is None else max_wait_seconds
         self._first, self._second = (
             FleetScorer(
@@ -68,13 +72,22 @@ class BatchFleet:
     async def start(self) -> Self:
         """Learns the fingerprint and the model's own questions, before any row depends on them."""
         try:
-            greeting = await self._through_outages(self._first, GREETING)
+            self._model = self._chosen(models_in(await self._through_outages(self._first, GREETING)))
         except BaseException:
             await self.close()
             raise
-        self._model, self._pin = models_in(greeting)[0], greeting.fingerprint.id
+        self._pin = self._model.fingerprint.id
+        self._task = self._model.name if self._model.is_task else None
         self._watching = asyncio.create_task(self._watch.run())
         return self
+
+    def _chosen(self, served: Sequence[ModelInfo]) -> ModelInfo:
+        by_name = {each.name: each for each in served}
+        default = next((each.name for each in served if each.is_default), None)
+        try:
+            return by_name[task_named(self._task, by_name, default)]
+        except InvalidJobError as error:
+            raise SettingsError(f"--task: {error.reason}") from None
 
     async def health(self) -> Health:
         """An outage is no obstacle, since jobs wait it out."""
@@ -113,7 +126,7 @@ class BatchFleet:
         while True:
             sent_at = monotonic()
             try:
-                result = await fleet.score(replace(job, pin=self._pin))
+                result = await fleet.score(replace(job, model=self._task or job.model, pin=self._pin))
             except NimbleError as error:
                 self._raise_unless_outage(error, sent_at)
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -2,10 +2,11 @@
 
 import os
 import signal
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from nimble_worker.cli.exiting import exit_now
-from nimble_worker.cli.options import JOB_DEADLINE, EndpointFlags, flag, with_settings
+from nimble_worker.cli.options import JOB_DEADLINE, STRICT_MODEL, EndpointFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.agent.agent import Agent
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from nimble_worker.agent.monitoring.monitor import Monitor
     from nimble_worker.core.settings import Settings
     from nimble_worker.paddler.model_choice import ModelChoice
-    from nimble_worker.worker.pipeline import Pipeline
+    from nimble_worker.worker.pipelines import Pipelines
+    from nimble_worker.worker.router import ModelPool
 
 # Windows has no `loop.add_signal_handler`, so these get plain handlers.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -30,6 +32,7 @@ def agent(
         "SET|FILE", "What to ask of a plain-text prompt. Default: the model's own.", "--questions", "-q"
     ),
     job_deadline_seconds: float | None = JOB_DEADLINE,
+    strict_model: bool | None = STRICT_MODEL,
     drain_grace_seconds: float | None = flag(
         "SECONDS", "How long open jobs have after SIGTERM. Default: 25."
     ),
@@ -57,13 +60,15 @@ def agent(
     from nimble_worker.agent.timing import Timing
     from nimble_worker.core.question_sets import load_questions
     from nimble_worker.paddler.endpoint import Endpoint
+    from nimble_worker.worker.router import ModelPool
 
     endpoint, monitor = Endpoint.of(settings), Monitor(settings)
     timing = Timing(job_deadline=settings.job_deadline_seconds, drain_grace=settings.drain_grace_seconds)
+    pool = ModelPool(timing, monitor.observer)
     worker = Agent(
         endpoint,
-        load=LocalLoader(partial(_load, settings), timing, monitor.observer),
-        prepare=partial(_prepare, settings),
+        load=LocalLoader(partial(_load, settings, pool), pool, timing),
+        prepare=partial(_prepare, settings, pool),
         model=configured_choice(settings),
         allowed=allowed_patterns(settings),
         slots=settings.slots,
@@ -87,15 +92,19 @@ async def _run_and_exit(worker: "Agent", monitor: "Monitor") -> NoReturn:
     exit_now(1 if worker.has_given_up else 0)
 
 
-def _prepare(settings: "Settings", choice: "ModelChoice", report: "Report") -> bool:
-    from nimble_worker.agent.configured_model import settings_for
+def _prepare(settings: "Settings", pool: "ModelPool", choice: "ModelChoice", report: "Report") -> bool:
+    from nimble_worker.agent.configured_model import with_fitting_calibration
     from nimble_worker.worker.preparation import prepare
 
-    return prepare(settings_for(settings, choice), report)
+    return prepare(with_fitting_calibration(settings, choice, report)[0], report, pool)
 
 
-def _load(settings: "Settings", choice: "ModelChoice", report: "Report") -> "Pipeline":
-    from nimble_worker.agent.configured_model import settings_for
-    from nimble_worker.worker.pipeline import open_warmed_up
+def _load(settings: "Settings", pool: "ModelPool", choice: "ModelChoice", report: "Report") -> "Pipelines":
+    from nimble_worker.agent.configured_model import with_fitting_calibration
+    from nimble_worker.core.logs import log
+    from nimble_worker.worker.pipelines import open_pipelines
 
-    return open_warmed_up(settings_for(settings, choice), report)
+    chosen, warnings = with_fitting_calibration(settings, choice, report)
+    for warning in warnings:
+        log.warning("a setting has no effect", reason=warning)
+    return replace(open_pipelines(chosen, report, pool.loaded, to_serve=True), warnings=warnings)

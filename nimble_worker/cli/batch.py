@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING
 import typer
 
 from nimble_worker.cli.asking import check_threshold, local_questions, questions_needed
-from nimble_worker.cli.options import FileFlags, FleetFlags, Questions, Threshold, flag, switch, with_settings
+from nimble_worker.cli.options import (
+    FileFlags,
+    FleetFlags,
+    Questions,
+    TaskFlags,
+    Threshold,
+    flag,
+    switch,
+    with_settings,
+)
 from nimble_worker.core.errors import FingerprintMismatchError, NimbleError, SettingsError
 
 if TYPE_CHECKING:
@@ -17,7 +26,7 @@ if TYPE_CHECKING:
 SOME_ROWS_FAILED, INTERRUPTED = 3, 130
 
 
-@with_settings()
+@with_settings(TaskFlags)
 def batch(
     settings: "Settings",
     file: FileFlags,

@@ -2,7 +2,7 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from nimble_worker.cli.options import AsJson, Questions, flag, panel, switch, with_settings
+from nimble_worker.cli.options import AsJson, Questions, TaskFlags, flag, panel, switch, with_settings
 from nimble_worker.cli.terminal import print_json
 from nimble_worker.core.errors import SettingsError
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _sizing = panel("Sizing a fleet")
 
 
-@with_settings()
+@with_settings(TaskFlags)
 def bench(
     settings: "Settings",
     question_set: Questions = None,

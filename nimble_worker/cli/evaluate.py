@@ -5,7 +5,7 @@ import typer
 
 from nimble_worker.cli.batch import SOME_ROWS_FAILED
 from nimble_worker.cli.labelled_runs import read_rows, run_with
-from nimble_worker.cli.options import AsJson, FleetFlags, LabelledFileFlags, flag, with_settings
+from nimble_worker.cli.options import AsJson, FleetFlags, LabelledFileFlags, TaskFlags, flag, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
@@ -14,7 +14,7 @@ TARGET_ACCURACY = flag("SHARE", "How accurate the automated answers must be: 0.9
 REPORT = flag("OUT.html", "Write a page with charts.")
 
 
-@with_settings()
+@with_settings(TaskFlags)
 def evaluate(
     settings: "Settings",
     dataset: LabelledFileFlags,

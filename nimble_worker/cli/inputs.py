@@ -32,7 +32,7 @@ def read_job(given: JobFlags, settings: Settings) -> Job:
     # As after `--image *.png`, whose second file would be scored as a text.
     if text and text.lower().endswith(_IMAGE_ENDINGS) and os.path.isfile(text):  # noqa: PTH113 (Path's own raises on a long name)
         raise SettingsError(f"the TEXT is the name of an image, {text!r}; put --image before each file")
-    if questions is None and not local_questions(settings):
+    if questions is None and not (settings.balancer or local_questions(settings)):
         raise questions_needed()
     asked = None if questions is None else questions_document(questions)
     state = read_input("-").rstrip("\r\n") if text == "-" else text

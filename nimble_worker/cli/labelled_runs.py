@@ -18,10 +18,14 @@ def read_rows(settings: "Settings", dataset: LabelledFileFlags, max_wait: float 
     labelled = read_labelled(dataset.files, dataset_options(dataset, _questions(settings, max_wait)))
     if settings.model and not settings.balancer:
         from nimble_worker.evaluation.calibrating import overlap
-        from nimble_worker.store.trained import trained_folder
+        from nimble_worker.store.task_folder import task_folder
 
-        if trained := trained_folder(settings):
-            labelled.notes += overlap(settings.model, trained.task.head.fitted_texts, labelled)
+        if folder := task_folder(settings):
+            texts = {
+                *folder.task.head_texts,
+                *(() if settings.calibration else folder.task.calibration_texts),
+            }
+            labelled.notes += overlap(settings.model, texts, labelled)
     return labelled
 
 

@@ -51,6 +51,7 @@ def panel(title: str) -> Callable[..., Any]:
 _model, _settings, _proxy = panel("Model"), panel("Settings"), panel("Balancer behind a proxy")
 _file, _fleet = panel("Reading the file"), panel("On a fleet")
 
+STRICT_MODEL = flag(None, "Refuse a job that names another model, and do not just warn.", "--strict-model")
 JOB_DEADLINE = flag("SECONDS", "How long a job may wait and run. Default: 300.")
 
 
@@ -58,7 +59,8 @@ JOB_DEADLINE = flag("SECONDS", "How long a job may wait and run. Default: 300.")
 class ModelFlags:
     model: str | None = _model(
         "MODEL",
-        "A built-in name, a Hugging Face repository or a folder. Default: flan-t5-base, except for train.",
+        "A built-in name, a Hugging Face repository, or the folder of a model, a task or a catalogue. "
+        "Default: flan-t5-base, except for train.",
     )
     revision: str | None = _model("REVISION", "The repository's branch, tag or commit.")
     layout: str | None = _model("NAME", "The prompt format. Default: the model family's own.")
@@ -72,6 +74,15 @@ class ModelFlags:
     )
     gpu_tuning: str | None = _model("NAMES", "GPU optimisations to switch on; see docs/gpu.md.")
     cache_dir: str | None = _model("DIR", "Where downloads and built models are kept.")
+
+
+@dataclass
+class TaskFlags:
+    """For a command that runs one task. In its settings, that task's folder stands for a catalogue."""
+
+    task: str | None = _model(
+        "NAME", "Which task of a catalogue, here or on a fleet. Default: the marked one."
+    )
 
 
 @dataclass
@@ -196,6 +207,8 @@ def with_settings(*groups: type, model: bool = True) -> Callable[[Command], Comm
         @functools.wraps(command)
         def run(**given: Any) -> None:
             settings = _load_settings(given)
+            if TaskFlags in groups:
+                settings = with_its_task(settings)
             command(settings, **{parameter.name: _value(parameter, given) for parameter in own})
 
         flags = [*_flags_of(*groups), *(each for parameter in own for each in _expand(parameter))]
@@ -206,6 +219,15 @@ def with_settings(*groups: type, model: bool = True) -> Callable[[Command], Comm
         return run
 
     return decorate
+
+
+def with_its_task(settings: "Settings") -> "Settings":
+    if settings.balancer or not (settings.model or settings.task):
+        return settings
+    from nimble_worker.store.catalogues import check_task, with_one_task
+
+    check_task(settings := with_one_task(settings))
+    return settings
 
 
 def _flags_of(*groups: Any) -> list[inspect.Parameter]:

@@ -1,14 +1,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nimble_worker.cli.options import AsJson, JobFlags, flag, with_settings
+from nimble_worker.cli.options import AsJson, JobFlags, TaskFlags, flag, with_settings
 from nimble_worker.cli.terminal import print_json, printable
 
 if TYPE_CHECKING:
     from nimble_worker.core.settings import Settings
 
 
-@with_settings()
+@with_settings(TaskFlags)
 def prompt(
     settings: "Settings",
     given: JobFlags,

@@ -5,7 +5,10 @@ from nimble_worker.cli.options import flag, with_settings
 from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from nimble_worker.core.settings import Settings
+    from nimble_worker.checkpoints.files import OnProgress
+    from nimble_worker.core.settings import ModelSettings, Settings
+    from nimble_worker.graph.builder import Device
+    from nimble_worker.tasks.catalogue import Catalogue
 
 
 @with_settings()
@@ -15,37 +18,72 @@ def pull(
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress
-    from nimble_worker.core.logs import log
     from nimble_worker.core.text_files import user_path
+    from nimble_worker.store.calibration_file import read_calibration
+    from nimble_worker.store.task_folder import catalogue_of
+
+    if settings.calibration:
+        read_calibration(user_path(settings.calibration))
+    folder = user_path(output) if output else None
+    with loading_progress() as on_progress:
+        if catalogue := catalogue_of(settings):
+            built = _pull_catalogue(catalogue, settings, folder, on_progress)
+        else:
+            built = [_pull_model(settings, folder, on_progress)]
+    print(*[output] if output else built, sep="\n")
+
+
+def device_to_build_for(settings: "ModelSettings") -> "Device":
     from nimble_worker.engine.devices import choose_device
     from nimble_worker.engine.lanes import check_tunings
-    from nimble_worker.store.cache import cached_build, export_build, export_trained
-    from nimble_worker.store.recipe import recipe_for
-    from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
-    from nimble_worker.store.trained import trained_folder
+    from nimble_worker.store.resolve import device_wanted
 
-    trained = trained_folder(settings)
-    if not trained and finished_folder(settings):
-        raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
     wanted = device_wanted(settings)
     device = choose_device("auto").kind if wanted == "auto" else wanted
     check_tunings(settings.tunings, device, settings.lanes)
-    if (
-        settings.precision == "auto"
-        and settings.calibration
-        and not user_path(settings.calibration).is_file()
-    ):
-        log.warning("the calibration is not there to say which precision to build; give --precision")
-    with loading_progress() as on_progress:
-        if trained:
-            built = open_model(settings, device, on_progress).spec.path.parent
-            if output:
-                export_trained(trained, built, user_path(output))
-        else:
-            recipe = recipe_for(settings, on_progress, refresh=True)
-            target = target_for(recipe, settings, device)
-            if output:
-                export_build(recipe, target, user_path(output), on_progress)
-            else:
-                built, _ = cached_build(recipe, target, settings.cache_dir, on_progress)
-    print(output or built)
+    return device
+
+
+def _pull_model(settings: "Settings", output: Path | None, on_progress: "OnProgress") -> Path:
+    from nimble_worker.store.built import open_built
+    from nimble_worker.store.cache import cached_build
+    from nimble_worker.store.exports import export_build, export_task
+    from nimble_worker.store.recipe import recipe_for
+    from nimble_worker.store.resolve import calibrated, finished_folder, open_model, target_for
+    from nimble_worker.store.task_folder import task_folder
+
+    if folder := task_folder(settings):
+        model = open_model(settings, device_to_build_for(settings), on_progress)
+        if output:
+            export_task(folder.task, model, settings.calibration, output)
+        return model.spec.path.parent
+    if finished_folder(settings):
+        raise SettingsError(f"model: {settings.model} is a finished model already; copy the folder as it is")
+    device = device_to_build_for(settings)
+    if output:
+        export_build(settings, device, output, on_progress)
+        return output
+    recipe = recipe_for(settings, on_progress, refresh=True)
+    built, manifest = cached_build(
+        recipe, target_for(recipe, settings, device), settings.cache_dir, on_progress
+    )
+    if settings.calibration:
+        calibrated(open_built(built, manifest), settings, device)
+    return built
+
+
+def _pull_catalogue(
+    catalogue: "Catalogue", settings: "Settings", output: Path | None, on_progress: "OnProgress"
+) -> list[Path]:
+    from nimble_worker.store.built import LoadableModel
+    from nimble_worker.store.catalogues import naming, settings_by_task
+    from nimble_worker.store.exports import export_catalogue
+    from nimble_worker.store.resolve import open_model
+
+    models, opened = {}, dict["ModelSettings", LoadableModel]()
+    for name, its_settings in settings_by_task(catalogue, settings).items():
+        with naming(name):
+            models[name] = open_model(its_settings, device_to_build_for(its_settings), on_progress, opened)
+    if output:
+        export_catalogue(catalogue, models, output)
+    return sorted({model.spec.path.parent for model in models.values()})

@@ -96,7 +96,7 @@ def _print_totals(evaluation: Evaluation) -> None:
     _table([heading, *totals], numbers=True)
 
 
-def print_calibration(report: CalibrationReport, output: Path) -> None:
+def print_calibration(report: CalibrationReport, output: Path, *, is_task: bool = False) -> None:
     print("Before, and after on rows that the fit did not see (five-fold cross-validation):")
     rows = [
         _change(name, question, "temperature and offsets" if question.offsets else "temperature")
@@ -111,8 +111,12 @@ def print_calibration(report: CalibrationReport, output: Path) -> None:
         return
     if not report.gain:
         _print("No gain over the workers' present answers, on rows that the fit did not see: leave them be.")
+    if is_task:
+        _print(f"Wrote the task {output}.")
+        _print("It moves every confidence: choose thresholds again with `eval`, on other rows.")
+        return
     general = ", ".join(f"{key} {value:.2f}" for key, value in report.temperatures.items())
-    _print(f"Wrote {output}. Other question sets get only its temperatures ({general}), untested.")
+    _print(f"Wrote {output}. Other questions get only its temperatures ({general}), untested.")
     _print("It moves every confidence: choose thresholds again with `eval --calibration`, on other rows.")
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nimble_worker.cli.exiting import exit_now
-from nimble_worker.cli.options import JOB_DEADLINE, flag, panel, with_settings
+from nimble_worker.cli.options import JOB_DEADLINE, STRICT_MODEL, flag, panel, with_settings
 
 if TYPE_CHECKING:
     from nimble_worker.core.scorer import Scorer
     from nimble_worker.core.settings import Settings
-    from nimble_worker.worker.pipeline import Pipeline
+    from nimble_worker.worker.pipelines import Pipelines
 
 _access = panel("Access")
 
@@ -31,6 +31,7 @@ def serve(
     ),
     max_queue: int | None = flag("N", "Jobs that may wait; more are refused. Default: 128."),
     job_deadline_seconds: float | None = JOB_DEADLINE,
+    strict_model: bool | None = STRICT_MODEL,
     api_key: str | None = _access("KEY", "The key that clients must send. Other users can see a flag."),
     api_key_file: str | None = _access("FILE", "A file of keys, one on each line."),
     allow_unauthenticated: bool | None = _access(
@@ -81,16 +82,16 @@ async def _local_model(settings: "Settings", on_fault: Callable[[str], None]) ->
     import asyncio
 
     from nimble_worker.aio import in_daemon_thread
-    from nimble_worker.worker.loaded_model import LoadedModel
+    from nimble_worker.worker.router import ModelPool
 
     # On a thread, so that health checks are answered while a model downloads.
-    pipeline = await asyncio.wrap_future(in_daemon_thread(lambda: _load(settings)))
-    return await LoadedModel(pipeline).start(on_fault)
+    pipelines = await asyncio.wrap_future(in_daemon_thread(lambda: _load(settings)))
+    return await ModelPool(on_fault=on_fault).start(pipelines)
 
 
-def _load(settings: "Settings") -> "Pipeline":
+def _load(settings: "Settings") -> "Pipelines":
     from nimble_worker.cli.progress import loading_progress
-    from nimble_worker.worker.pipeline import open_warmed_up
+    from nimble_worker.worker.pipelines import open_pipelines
 
     with loading_progress() as on_progress:
-        return open_warmed_up(settings, on_progress)
+        return open_pipelines(settings, on_progress, {}, to_serve=True)

@@ -16,7 +16,7 @@ def train(
     settings: "Settings",
     files: TrainingFileFlags,
     output: Path = flag("DIR", "The folder to write, for --model.", "--output", "-o", default=...),
-    overwrite: bool = switch("--overwrite", "Replace the trained model in that folder."),
+    overwrite: bool = switch("--overwrite", "Replace the task in that folder."),
     target_accuracy: str = TARGET_ACCURACY,
     report: Path | None = REPORT,
     as_json: AsJson = False,
@@ -34,7 +34,7 @@ def train(
     from nimble_worker.evaluation.automation import target_from
     from nimble_worker.evaluation.calibrating import remembered_texts
     from nimble_worker.evaluation.page import render_page
-    from nimble_worker.tasks.folder import check_destination, write_task
+    from nimble_worker.tasks.folder import Task, check_destination, write_task
     from nimble_worker.training.encoder import Encoder
     from nimble_worker.training.reading import open_dataset
     from nimble_worker.training.run import embed_examples, fit_and_grade, labelling_of
@@ -59,7 +59,8 @@ def train(
                     name, dataset, labelling, encoder, embeddings, target, on_share
                 )
     check_destination(folder, overwrite)  # another run may have finished meanwhile
-    write_task(folder, model, head, remembered_texts(example.source for example in dataset.examples))
+    texts = remembered_texts(example.source for example in dataset.examples)
+    write_task(folder, Task(model, head.questions, head, texts))
     if report:
         write_output(report, render_page(training))
     if as_json:

@@ -30,12 +30,14 @@ class BlockingClassifier(ABC):
         images: Sequence[ImageFile] = (),
         logits: bool = False,
         threshold: float | None = None,
+        task: str | None = None,
     ) -> Result:
         """`questions` maps ids to questions, or names a built-in set or a file that does.
 
         Without it, the model's own are asked. `images` are paths, which are read here, or files' bytes.
+        `task` is the job's `model`: one of a catalogue's.
         """
-        return self._answer(job_asking(state, questions, images, logits, threshold))
+        return self._answer(job_asking(state, questions, images, logits, threshold, task))
 
     def _answer(self, job: Job) -> Result:
         return wait_for(self.submit(job))
@@ -53,9 +55,10 @@ def job_asking(
     images: Sequence[ImageFile],
     logits: bool,
     threshold: float | None,
+    task: str | None,
 ) -> Job:
     asked = None if questions is None else questions_document(questions)
-    document = {"state": state, "questions": asked, "logits": logits, "threshold": threshold}
+    document = {"model": task, "state": state, "questions": asked, "logits": logits, "threshold": threshold}
     return job_from(document, local_images(images))
 
 

@@ -4,9 +4,15 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
 from nimble_worker.core.job import Question
+from nimble_worker.core.own_questions import named
+
+# No job has a question with this id, so no whole set is mistaken for one question.
+ANY_ID = ""
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,13 @@ class Adjustment:
 class Calibration:
     """A temperature per kind of question; a key such as "choice:3-5" overrides it for that size.
 
-    `question_sets` overrides both. It holds adjustments by `set_digest`, then by question id.
-    `by_id` is for a model with questions of its own, whose answer to one depends on no other.
+    `question_sets` overrides both. It holds adjustments by `set_digest`, then by question id, and each
+    again under its `question_digest`. Those count where the model `reads` each question by itself.
     """
 
     temperatures: Mapping[str, float] = field(default_factory=dict)
     question_sets: Mapping[str, Mapping[str, Adjustment]] = field(default_factory=dict)
-    by_id: bool = False
+    reads: Literal["the set", "each question", "no question"] = "the set"
 
     @classmethod
     def uniform(cls, temperature: float) -> "Calibration":
@@ -72,10 +78,37 @@ class Calibration:
             for question, row in zip(questions, logits, strict=True)
         ]
 
+    def warnings(self, questions: Sequence[Question]) -> list[str]:
+        """Of the questions whose ids have a fit that does not apply to them as they are asked."""
+        if not self.question_sets or self.reads == "no question":
+            return []
+        if set_digest(questions) in self.question_sets:
+            return []
+        known, fitted = self._by_id, self._fitted(questions)
+        missed = [each.id for each in questions if each.id in known and each.id not in fitted]
+        if not missed:
+            return []
+        return [
+            f"calibration: the fit for {named(missed)} was made with other words or in another set of "
+            "questions, so only the general temperature applies; ask as it was fitted, or calibrate again"
+        ]
+
+    def applies_to(self, questions: Sequence[Question]) -> bool:
+        """False if it has fits for particular questions, and none for these."""
+        return not self.question_sets or bool(self._fitted(questions))
+
+    @cached_property
+    def _by_id(self) -> Mapping[str, Adjustment]:
+        return {name: each for fitted in self.question_sets.values() for name, each in fitted.items()}
+
     def _fitted(self, questions: Sequence[Question]) -> Mapping[str, Adjustment]:
-        if self.by_id:
-            return {name: each for fitted in self.question_sets.values() for name, each in fitted.items()}
-        return self.question_sets.get(set_digest(questions), {})
+        if self.reads == "no question":
+            return self._by_id
+        whole = self.question_sets.get(set_digest(questions))
+        if whole is not None or self.reads == "the set":
+            return whole or {}
+        alone = ((each.id, self.question_sets.get(question_digest(each), {})) for each in questions)
+        return {name: fitted[ANY_ID] for name, fitted in alone if ANY_ID in fitted}
 
     def _general(self, question: Question) -> Adjustment:
         of_kind = self.temperatures.get(question.kind, 1.0)
@@ -89,6 +122,10 @@ def set_digest(questions: Sequence[Question]) -> str:
         for question in questions
     ]
     return _sha256(json.dumps(read))[:16]
+
+
+def question_digest(question: Question) -> str:
+    return set_digest([replace(question, id=ANY_ID, instructions=question.wording)])
 
 
 def temperature_key(question: Question) -> str:

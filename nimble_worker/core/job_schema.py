@@ -207,7 +207,10 @@ class Job(Document, json_schema_extra={"anyOf": _STATE_OR_IMAGES, "examples": [_
         examples=[{"<photo>": {"type": "image", "data_base64": EXAMPLE_PNG}}],
         json_schema_extra={"maxProperties": MAX_IMAGES},
     )
-    model: str | None = Field(None, description="Naming a model that is not loaded adds a warning.")
+    model: str | None = Field(
+        None,
+        description="The task, where several are served. Of a single model, another name adds a warning.",
+    )
     logits: StrictBool | None = Field(None, description="Add each option's raw logit to the answers.")
     state: Any = Field(
         None, validate_default=True, description="Needed, and not blank, unless there is an image."

@@ -1,4 +1,4 @@
-"""The questions of a model that answers no others: a fine-tuned classifier's, or a trained task's."""
+"""The questions of a model that answers no others: a fine-tuned classifier's, or a task's."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -19,8 +19,11 @@ _MOST_NAMED = 8
 _LONGEST_NAME = 48
 
 
-def with_own_questions(job: Job, own: Sequence[Question]) -> Job:
-    """A job without questions asks all of `own`. One that names some gets them as the model has them."""
+def with_own_questions(job: Job, own: Sequence[Question], *, are_read: bool = False) -> Job:
+    """A job without questions asks all of `own`. One that names some gets them as the model has them.
+
+    Where they `are_read` by the model, other words would be another question.
+    """
     if not job.questions:
         if not own:
             raise InvalidJobError(
@@ -32,21 +35,21 @@ def with_own_questions(job: Job, own: Sequence[Question]) -> Job:
     if not own or job.questions is own:
         return job
     by_id = {question.id: question for question in own}
-    return replace(job, questions=tuple(_as_known(asked, by_id) for asked in job.questions))
+    return replace(job, questions=tuple(_as_known(asked, by_id, are_read) for asked in job.questions))
 
 
-def _as_known(asked: Question, by_id: dict[str, Question]) -> Question:
+def _as_known(asked: Question, by_id: dict[str, Question], is_read: bool) -> Question:
     known = by_id.get(asked.id)
     if known is None:
         difference = "is not one of this model's questions"
-    elif not (difference := _difference(asked, known)):
+    elif not (difference := _difference(asked, known) or (_rewording(asked, known) if is_read else "")):
         return known if asked.threshold is None else replace(known, threshold=asked.threshold)
     remedy = f"it answers only {named(by_id)}, so leave questions out"
     raise InvalidJobError(("questions", asked.id), f"{difference}; {remedy}")
 
 
 def _difference(asked: Question, known: Question) -> str:
-    """Such a model reads no wording, and only a score's options have an order."""
+    """Only a score's options have an order."""
     if asked.kind != known.kind:
         return f"is a {asked.kind}, and this model's is a {known.kind}"
     if asked.options is known.options:
@@ -62,10 +65,19 @@ def _difference(asked: Question, known: Question) -> str:
     return f"lacks options that this model has ({named(missing)})" if missing else ""
 
 
-def named(names: Collection[object]) -> str:
+def _rewording(asked: Question, known: Question) -> str:
+    """Words may be left out."""
+    descriptions = {option.key: option.description for option in known.options}
+    is_same = asked.instructions in (None, known.instructions) and all(
+        option.description in (None, descriptions[option.key]) for option in asked.options
+    )
+    return "" if is_same else "is worded otherwise than this task's"
+
+
+def named(names: Collection[object], most: int = _MOST_NAMED) -> str:
     """Clipped and escaped, so that a message is short, and safe to print."""
-    shown = ", ".join(json.dumps(str(name)[:_LONGEST_NAME]) for name in islice(names, _MOST_NAMED))
-    return shown + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    shown = ", ".join(json.dumps(str(name)[:_LONGEST_NAME]) for name in islice(names, most))
+    return shown + f" and {len(names) - most} more" * (len(names) > most)
 
 
 class OwnQuestion(BaseModel):
@@ -74,13 +86,13 @@ class OwnQuestion(BaseModel):
     type: Kind
     instructions: Any = None
     criteria: dict[str, Any] | list[Any]
-    threshold: float | None = None
+    threshold: float | None = Field(None, ge=0, le=1)
 
 
 _DOCUMENTS = TypeAdapter(dict[str, OwnQuestion])
 
 
-def _read(documents: object) -> tuple[Question, ...]:
+def own_questions_from(documents: object) -> tuple[Question, ...]:
     if isinstance(documents, tuple):
         return documents
     return tuple(starmap(_question, _DOCUMENTS.validate_python(documents).items()))
@@ -95,7 +107,7 @@ def _question(name: str, body: OwnQuestion) -> Question:
 # A field that is written as a job's `questions` are, and left out when there are none.
 OwnQuestions = Annotated[
     tuple[Question, ...],
-    PlainValidator(_read),
+    PlainValidator(own_questions_from),
     PlainSerializer(documents_of),
     Field(
         exclude_if=lambda questions: not questions, description="The model's own, if it answers no others."

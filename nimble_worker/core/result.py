@@ -86,6 +86,8 @@ class Fingerprint(_Record):
     runtime: str
     device: str
     head: str | None = Field(None, exclude_if=lambda head: head is None)
+    # Of a task's questions and thresholds, which its jobs do not carry.
+    task: str | None = Field(None, exclude_if=lambda task: task is None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

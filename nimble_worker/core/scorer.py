@@ -22,21 +22,28 @@ class Progress:
 class ModelInfo:
     """`canary_answer` is a digest, and is known only of a model in this process.
 
-    `questions` are the model's own, if it answers no others.
+    `questions` are the model's own, if it answers no others. Of a catalogue's tasks, at most one
+    `is_default`: it answers the jobs that name none.
     """
 
     name: str
     fingerprint: Fingerprint
     canary_answer: str = ""
     questions: tuple[Question, ...] = ()
+    is_task: bool = False
+    is_default: bool = True
 
 
 @dataclass(frozen=True)
 class Health:
-    """The models that are known to answer. `obstacle` says why a job sent now would fail."""
+    """The models that are known to answer. `obstacle` says why a job sent now would fail.
+
+    `warnings` are for the operator.
+    """
 
     models: Sequence[ModelInfo] = ()
     obstacle: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Scorer(Protocol):

@@ -41,6 +41,7 @@ class ModelSettings(BaseModel):
     lanes: Annotated[int, Field(ge=1, le=16)] = 1
     gpu_tuning: Text | None = None
     cache_dir: Text | None = None
+    strict_model: bool = False
 
     def for_classifier(self) -> dict[str, Any]:
         return self.model_dump(include=set(ModelSettings.model_fields))
@@ -64,6 +65,7 @@ class Settings(ModelSettings):
     """Every key. A command reads those it needs, so one file can serve them all."""
 
     version: Literal[1] = 1
+    task: Text | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     management_addr: Text | None = None
     tls_ca_file: Text | None = None

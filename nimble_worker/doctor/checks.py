@@ -35,7 +35,7 @@ def run_checks(settings: Settings) -> Iterator[Finding]:
         yield from (skipped(check, "it needs ONNX Runtime") for check in ("cuda", *_AFTER_CUDA))
         return
     try:
-        yield from _check_machine(settings_for(settings, choice))
+        yield from _check_models(settings_for(settings, choice))
     except ImportError as error:
         yield fault("packages", f"a library does not load: {error}", "install nimble-worker again")
     except DeviceError as error:
@@ -45,6 +45,26 @@ def run_checks(settings: Settings) -> Iterator[Finding]:
     except (NimbleError, OSError) as error:
         whose = "--model and the flags that go with it" if choice == configured else "the desired state"
         yield fault("model", str(error), f"correct {whose}")
+
+
+def _check_models(settings: ModelSettings) -> Iterator[Finding]:
+    """Of a catalogue, the first task on each model. Each is held against all the free memory."""
+    from nimble_worker.store.catalogues import naming, settings_by_task
+    from nimble_worker.store.task_folder import catalogue_of
+    from nimble_worker.tasks.folder import read_task
+
+    if not (catalogue := catalogue_of(settings)):
+        yield from _check_machine(settings)
+        return
+    yield ok("model", f"{catalogue.folder} is a catalogue of {named(catalogue.names)}")
+    models, said = set(), []
+    for name, its_settings in settings_by_task(catalogue, settings).items():
+        with naming(name):
+            if (model := read_task(catalogue.folder / name).model.sha256) not in models:
+                models.add(model)
+                new = [finding for finding in _check_machine(its_settings) if finding not in said]
+                said += new
+                yield from new
 
 
 def _check_machine(settings: ModelSettings) -> Iterator[Finding]:

@@ -18,8 +18,18 @@ _DEPENDENTS = {
 
 def both_sides(settings: Settings, changes: Sequence[str]) -> list[Settings]:
     """The first run's settings, and the same changed. The second is local unless it names a balancer."""
+    from nimble_worker.store.catalogues import with_one_task
+    from nimble_worker.store.task_folder import task_folder
+
     changed = dict(map(_change, changes))
-    sides = [settings, other := _changed(settings, changed)]
+    folder = None if settings.balancer else task_folder(settings)
+    if folder and folder.task.calibration and changed.get("calibration", "") is None:
+        raise SettingsError(
+            "--against: a task's calibration is part of it; name the task that it was made from"
+        )
+    # Of another catalogue, the task of the same name.
+    task = {"task": folder.name} if folder and "balancer" not in changed else {}
+    sides = [settings, other := with_one_task(_changed(settings, task | changed))]
     has_own_precision = changed.keys() & {"model", "precision", "balancer"} or other.device != settings.device
     if settings.balancer or has_own_precision:
         return sides
@@ -31,7 +41,7 @@ def both_sides(settings: Settings, changes: Sequence[str]) -> list[Settings]:
 
 
 def _changed(settings: Settings, changed: dict[str, Any]) -> Settings:
-    dropped = {"balancer", "management_addr", *(name for key in changed for name in _DEPENDENTS[key])}
+    dropped = {"balancer", "management_addr", *(name for key in changed for name in _DEPENDENTS.get(key, ()))}
     try:
         return load_settings(settings.model_dump(exclude=dropped, exclude_unset=True) | changed, environ={})
     except SettingsError as error:

@@ -1,6 +1,7 @@
 """What `calibrate` fits and reports. As JSON, the report is a stored format."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +30,12 @@ from nimble_worker.store.calibration_file import read_calibration
 _ENOUGH_TEXTS = 100
 _TEXTS_REMEMBERED = 16
 _HASH_DIGITS = 12
+# By whether the fit that is written has offsets.
+_OTHER_FIT = {
+    False: "chose offsets, which the written fit has not. Any change in accuracy is theirs: "
+    "a temperature changes no decision.",
+    True: "chose no offsets, which the written fit has. Its figures are a blend of both.",
+}
 
 
 class Change(BaseModel):
@@ -70,8 +77,8 @@ def calibrate(run: Run) -> tuple[Calibration, CalibrationReport]:
     before = fitting.fittable(run.answers)
     if not before:
         raise _too_few(f"{counted(run.rows.failed, 'row')} could not be scored")
-    calibration = fitting.fit(before)
-    after = {id(old): new for old, new in zip(before, fitting.held_out(before), strict=True)}
+    calibration, folds = fitting.fit(before), fitting.fold_fits(before)
+    after = {id(old): new for old, new in zip(before, fitting.held_out(before, folds), strict=True)}
 
     def change(answers: Sequence[Graded]) -> Change:
         new = [after[id(answer)] for answer in answers]
@@ -84,7 +91,12 @@ def calibrate(run: Run) -> tuple[Calibration, CalibrationReport]:
         if not (answers := [answer for answer in all_answers if id(answer) in after]):
             notes.append(f"{name}: too few rows, or a single option. It keeps the model's own temperature.")
             continue
-        offsets = any(fitting.adjustment_for(answer, calibration).offsets for answer in answers)
+        offsets, *in_folds = (
+            any(fitting.adjustment_for(answer, fit).offsets for answer in answers)
+            for fit in (calibration, *folds)
+        )
+        if others := len(in_folds) - in_folds.count(offsets):
+            notes.append(f"{name}: {others} of the {len(in_folds)} folds {_OTHER_FIT[offsets]}")
         questions[name] = QuestionChange(**dict(change(answers)), offsets=offsets)
         notes.extend(_notes(name, answers, offsets))
     return calibration, CalibrationReport(
@@ -117,8 +129,10 @@ def cautions(path: Path, labelled: Labelled) -> Iterator[str]:
     """What to know before reading an evaluation of the calibration file at `path`."""
     stored = read_calibration(path)
     yield from overlap(path, stored.fitted_texts, labelled)
-    question_sets = set(stored.calibration.question_sets)
-    if question_sets and not question_sets & {row.source.question_set for row in labelled.rows}:
+    # A fit that is known by a question's id and does not apply is reported by the model.
+    loosely = replace(stored.calibration, reads="each question")
+    sets = {row.source.question_set: row.questions for row in labelled.rows}
+    if not any(map(loosely.applies_to, sets.values())):
         yield f"{path} was fitted on another question set, so only its general temperatures apply here."
 
 

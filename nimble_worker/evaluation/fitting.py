@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nimble_worker.core.calibration import Adjustment, Calibration, temperature_key
+from nimble_worker.core.calibration import ANY_ID, Adjustment, Calibration, question_digest, temperature_key
 from nimble_worker.evaluation.graded import (
     FOLDS,
     Floats,
@@ -37,14 +37,19 @@ def fit(answers: Sequence[Graded]) -> Calibration:
     return _fit(answers, _large_enough(answers))
 
 
-def held_out(answers: Sequence[Graded]) -> list[Graded]:
-    """Each answer, with the probabilities of a calibration chosen and fitted without its text."""
+def held_out(answers: Sequence[Graded], fits: Sequence[Calibration] = ()) -> list[Graded]:
+    """Each answer, with the probabilities of the fold's calibration that did not see its text."""
+    folds, fits = folds_of(text_numbers(answers)), fits or fold_fits(answers)
+    return [_recalibrated(answer, fits[fold]) for answer, fold in zip(answers, folds, strict=True)]
+
+
+def fold_fits(answers: Sequence[Graded]) -> list[Calibration]:
+    """For each fold, one that is chosen and fitted on the others."""
     folds, large = folds_of(text_numbers(answers)), _large_enough(answers)
-    fits = [
+    return [
         _fit([answer for answer, its in zip(answers, folds, strict=True) if its != fold], large)
         for fold in range(FOLDS)
     ]
-    return [_recalibrated(answer, fits[fold]) for answer, fold in zip(answers, folds, strict=True)]
 
 
 def adjustment_for(answer: Graded, calibration: Calibration) -> Adjustment:
@@ -68,6 +73,7 @@ def _fit(answers: Sequence[Graded], large: Collection[tuple[str, str]]) -> Calib
         shared = Scaling(temperatures[temperature_key(group[0].question)])
         if (digest, name) in large and (own := _own_adjustment(group, shared)):
             sets.setdefault(digest, {})[name] = own
+            sets.setdefault(question_digest(group[0].question), {ANY_ID: own})
     return Calibration(temperatures, sets)
 
 

@@ -73,16 +73,18 @@ class AsyncFleetClassifier(_Client):
         images: Sequence[ImageFile] = (),
         logits: bool = False,
         threshold: float | None = None,
+        task: str | None = None,
     ) -> Result:
         """`questions` maps ids to questions, or names a built-in set or a file that does.
 
         Without it, the model's own are asked. `images` are paths, which are read here, or files' bytes.
+        `task` is the job's `model`: one of a catalogue's.
         """
         running = asyncio.get_running_loop()
         self._loop = self._loop or running
         if self._loop is not running:
             raise SettingsError("this classifier belongs to another event loop; make one for each loop")
-        read = partial(job_asking, state, questions, images, logits, threshold)
+        read = partial(job_asking, state, questions, images, logits, threshold, task)
         return await self._score(await asyncio.to_thread(read) if images else read())
 
     async def close(self) -> None:

@@ -18,6 +18,8 @@ _PROBE = EncodedJob.of(GREETING)
 _FRESH_SECONDS = 1.0
 # Longer than the second between a working job's keep-alives.
 _PROBE_SECONDS = 1.5
+# A busy fleet is ready, so its list of tasks is not worth a long wait.
+_LISTING_SECONDS = 0.25
 
 
 class FleetHealth:
@@ -29,8 +31,9 @@ class FleetHealth:
         self.heard_at = self._queue_full_at = -math.inf
         # Those that answered within a second of the latest answer, and when.
         self._models: dict[tuple[str, Fingerprint], float] = {}
-        # Only a greeting's reply has a model's own questions.
-        self._greeted: dict[tuple[str, Fingerprint], ModelInfo] = {}
+        # Only a greeting's reply has a model's own questions, and the tasks that are served beside it.
+        self._greeted: dict[tuple[str, Fingerprint], list[ModelInfo]] = {}
+        self._greeted_at = -math.inf
         self._changes = Changes()
 
     def heard(self, result: Result | None = None) -> None:
@@ -44,7 +47,9 @@ class FleetHealth:
     async def check(self) -> Health:
         asked_at = monotonic()
         since, until = asked_at - _FRESH_SECONDS, asked_at + _PROBE_SECONDS
-        if self.heard_at < since or not self._models or self._has_ungreeted:
+        # One task's answers say nothing of a change to another.
+        is_dated = self._greeted_at < since and any(each.is_task for each in self._served())
+        if self.heard_at < since or not self._models or self._has_ungreeted or is_dated:
             # One that is still queued stays there, and is answered as soon as a worker joins.
             for link in set(self._links) - self._probes.keys():
                 self._probes[link] = asyncio.create_task(self._probe(link))
@@ -54,8 +59,15 @@ class FleetHealth:
             or (self._has_ungreeted and self._probes)
         ):
             await self._changes.wait(until=until)
-        models = [self._greeted.get(key) or ModelInfo(*key) for key in self._models]
-        return Health(models, None if self.heard_at >= since else "no model is ready to answer")
+        while is_dated and self._greeted_at < since and monotonic() < asked_at + _LISTING_SECONDS:
+            await self._changes.wait(until=asked_at + _LISTING_SECONDS)
+        return Health(self._served(), None if self.heard_at >= since else "no model is ready to answer")
+
+    def _served(self) -> list[ModelInfo]:
+        """In a rollout a task may be there twice, and the one that answered last comes last."""
+        latest = sorted(self._models, key=self._models.__getitem__)
+        listed = (each for key in latest for each in self._greeted.get(key) or [ModelInfo(*key)])
+        return list({(each.name, each.fingerprint): each for each in listed}.values())
 
     @property
     def _has_ungreeted(self) -> bool:
@@ -70,7 +82,8 @@ class FleetHealth:
         try:
             outcome = await link.send(_PROBE, self.heard)
             if isinstance(outcome, Result):
-                self._greeted |= {(model.name, model.fingerprint): model for model in models_in(outcome)}
+                models, self._greeted_at = models_in(outcome), monotonic()
+                self._greeted |= {(model.name, model.fingerprint): models for model in models}
                 self.heard(outcome)
             elif outcome.cause is Cause.QUEUE_FULL:
                 self._queue_full_at = monotonic()

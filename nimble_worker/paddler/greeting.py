@@ -1,8 +1,10 @@
 """How a client learns that a worker is there, and what it serves.
 
 Paddler's inference address carries only jobs, so the client sends the smallest. A model that takes
-any question answers it. One with questions of its own cannot, and its worker describes it instead.
+any question answers it. One with questions of its own cannot, so its worker lists what it serves.
 """
+
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
@@ -22,6 +24,8 @@ class _Model(BaseModel):
     name: str
     fingerprint: Fingerprint
     questions: OwnQuestions = ()
+    is_task: bool = False
+    is_default: bool = True
 
 
 class Greeting(Result):
@@ -30,14 +34,16 @@ class Greeting(Result):
     models: tuple[_Model, ...] = ()
 
     @classmethod
-    def describing(cls, model: ModelInfo) -> "Greeting":
+    def describing(cls, models: Sequence[ModelInfo], named: str | None = None) -> "Greeting":
+        """It comes from the task that is `named`, or else the default, or else the first."""
+        model = max(models, key=lambda each: (each.name == named, each.is_default))
         return cls(
             model=model.name,
             answers={"greeting": NoulAnswer(noul=0.5)},
             usage=Usage(input_tokens=0),
             fingerprint=model.fingerprint,
             warnings=(_NOT_SCORED,),
-            models=(_Model(name=model.name, fingerprint=model.fingerprint, questions=model.questions),),
+            models=tuple(_Model.model_validate(each, from_attributes=True) for each in models),
         )
 
 
@@ -48,5 +54,5 @@ def is_greeting(job: Job) -> bool:
 def models_in(reply: Result) -> list[ModelInfo]:
     """What the worker that answered a greeting serves."""
     listed = reply.models if isinstance(reply, Greeting) else ()
-    described = [ModelInfo(model.name, model.fingerprint, questions=model.questions) for model in listed]
+    described = [ModelInfo(**dict(model)) for model in listed]
     return described or [ModelInfo(reply.model, reply.fingerprint)]

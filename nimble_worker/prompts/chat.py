@@ -87,6 +87,7 @@ class ChatLayout:
     """Without `pictures` the model reads text only."""
 
     questions, canary = (), None
+    isolates_questions = True
 
     def __init__(
         self, tokenizer: Tokenizer, frame: Frame, max_prompt_tokens: int, pictures: Pictures | None = None

@@ -47,6 +47,7 @@ class Classes(BaseModel):
 class _EncoderLayout:
     cached_prefixes: tuple[Tokens, ...] = ()
     code_ids: Tokens = ()
+    isolates_questions = True
 
     def __init__(self, name: str, reader: Reader, questions: tuple[Question, ...]) -> None:
         self._reader, self.questions = reader, questions

@@ -36,6 +36,7 @@ class EntailmentLayout:
     cached_prefixes: tuple[Tokens, ...] = ()
     code_ids: Tokens = ()
     questions, canary = (), None
+    isolates_questions = True
 
     def __init__(self, tokenizer: Tokenizer, window: int, classes: Classes | None) -> None:
         if (column := entailed_column(classes.labels if classes else ())) is None:

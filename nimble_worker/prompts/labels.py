@@ -23,6 +23,7 @@ class LabelsLayout:
     cached_prefixes: tuple[Tokens, ...] = ()
     code_ids: Tokens = ()
     questions, canary = (), None
+    isolates_questions = True
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

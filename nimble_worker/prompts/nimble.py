@@ -57,6 +57,7 @@ def nimble_contract() -> Contract:
 
 class NimbleLayout:
     questions, canary = (), None
+    isolates_questions = False
 
     def __init__(
         self, tokenizer: Tokenizer, contract: Contract | None = None, max_prompt_tokens: int | None = None

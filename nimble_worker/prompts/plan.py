@@ -102,6 +102,10 @@ class Layout(Protocol):
         """The model's own, if it answers no others."""
 
     @property
+    def isolates_questions(self) -> bool:
+        """Whether a question's prompt is the same whatever else the job asks."""
+
+    @property
     def canary(self) -> Job | None:
         """The job that checks a model which cannot answer the usual one."""
 

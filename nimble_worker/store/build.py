@@ -17,11 +17,11 @@ from nimble_worker.graph.weights_file import WEIGHTS_FILE
 from nimble_worker.prompts.plan import Embedder
 from nimble_worker.store.built import (
     CONTRACT_FILE,
-    MANIFEST_FILE,
     TOKENIZER_FILE,
     Manifest,
     StoredFile,
     open_tokenizer,
+    write_manifest,
 )
 from nimble_worker.store.recipe import ADAPTER_CONFIG, Recipe
 
@@ -52,7 +52,7 @@ def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnPro
     stored = write_graphs(graphs, folder, recipe.name, on_progress)
     if recipe.contract_bytes:
         (folder / CONTRACT_FILE).write_bytes(recipe.contract_bytes)
-        stored[CONTRACT_FILE] = _stored(folder / CONTRACT_FILE)
+        stored[CONTRACT_FILE] = StoredFile.of(folder / CONTRACT_FILE)
     manifest = Manifest(
         name=recipe.name,
         sources=[
@@ -68,14 +68,13 @@ def build_model(recipe: Recipe, target: Target, folder: Path, on_progress: OnPro
         max_prompt_tokens=description.max_prompt_tokens,
         graph=stored[GRAPH_FILE],
         weights=stored[WEIGHTS_FILE],
-        tokenizer=_stored(folder / TOKENIZER_FILE) if source else None,
+        tokenizer=StoredFile.of(folder / TOKENIZER_FILE) if source else None,
         contract=stored.get(CONTRACT_FILE),
         vision_graph=stored.get(VISION_GRAPH_FILE),
         vision_weights=stored.get(VISION_WEIGHTS_FILE),
         checkpoint_sha256=_checkpoint_digest(recipe, folder) if isinstance(layout, Embedder) else None,
     )
-    text = manifest.model_dump_json(indent=2, exclude_none=True)
-    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+    write_manifest(folder, manifest)
 
 
 def write_graphs(
@@ -93,7 +92,7 @@ def write_graphs(
 
     for file_name, graph in graphs.items():
         (folder / file_name).write_bytes(graph.finish().SerializeToString(deterministic=True))
-        stored[file_name], weights = _stored(folder / file_name), graph.weights
+        stored[file_name], weights = StoredFile.of(folder / file_name), graph.weights
         with (folder / weights.name).open("wb") as file:
             stored[weights.name] = StoredFile(size=weights.size, sha256=weights.write(file, report))
         before += weights.size
@@ -108,7 +107,3 @@ def _checkpoint_digest(recipe: Recipe, built: Path) -> str:
     if isinstance(weights, FolderSource):
         paths += [weights.folder / "config.json", *sorted(weights.folder.glob("[0-9]_*/config.json"))]
     return hashlib.sha256("".join(sha256_of(path) for path in paths if path.exists()).encode()).hexdigest()
-
-
-def _stored(path: Path) -> StoredFile:
-    return StoredFile(size=path.stat().st_size, sha256=sha256_of(path))

@@ -1,7 +1,9 @@
 """A built model: a folder with a graph, its weights, any tokenizer, and a manifest written last."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
@@ -10,6 +12,7 @@ from nimble_worker.checkpoints.files import OnProgress, read_json_object, read_v
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
 from nimble_worker.core.job import Question
+from nimble_worker.core.result import Fingerprint
 from nimble_worker.engine.runner import RunnerSpec
 from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE, Description
 from nimble_worker.families.registry import family_named, first_release_type
@@ -17,16 +20,23 @@ from nimble_worker.graph.builder import Device, Precision
 from nimble_worker.graph.weights_file import WEIGHTS_FILE
 from nimble_worker.prompts.plan import Head, Layout, Tokenizer, Tokens
 from nimble_worker.prompts.tokenizer import FileTokenizer
+from nimble_worker.tasks.folder import questions_digest
 
 MANIFEST_FILE = "nimble-worker.json"
 TOKENIZER_FILE = "tokenizer.json"
 CONTRACT_FILE = "contract.json"
+CALIBRATION_FILE = "calibration.json"
 FORMAT = 1
+DIGEST_CHARACTERS = 16
 
 
 class StoredFile(BaseModel):
     size: int
     sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "StoredFile":
+        return cls(size=path.stat().st_size, sha256=sha256_of(path))
 
 
 class Manifest(BaseModel):
@@ -49,6 +59,8 @@ class Manifest(BaseModel):
     vision_weights: StoredFile | None = None
     # Of an encoder's own files, so alike in all its builds. A trained head is tied to it.
     checkpoint_sha256: str | None = None
+    # The one that `pull --output` was given.
+    calibration: StoredFile | None = None
 
     @property
     def files(self) -> dict[str, StoredFile]:
@@ -56,6 +68,7 @@ class Manifest(BaseModel):
             GRAPH_FILE: self.graph,
             TOKENIZER_FILE: self.tokenizer,
             CONTRACT_FILE: self.contract,
+            CALIBRATION_FILE: self.calibration,
             VISION_GRAPH_FILE: self.vision_graph,
             VISION_WEIGHTS_FILE: self.vision_weights,
             WEIGHTS_FILE: self.weights,
@@ -71,16 +84,57 @@ class LoadableModel:
     spec: RunnerSpec
     precision: str
     layout: Layout
-    calibration: Calibration
+    own_calibration: Calibration
     graph_digest: str
     weights_digest: str
     tokenizer_digest: str
     checkpoint_digest: str | None = None
+    # What a task, or a calibration file, puts on top of it.
+    task_questions: tuple[Question, ...] = ()
     head: Head | None = None
+    fit: Calibration | None = None
 
     @property
     def questions(self) -> tuple[Question, ...]:
-        return (self.head or self.layout).questions
+        return self.task_questions or self.layout.questions
+
+    @property
+    def reads_questions(self) -> bool:
+        return not (self.head or self.layout.questions)
+
+    @property
+    def key(self) -> str:
+        """Models with one key run on the same engine, whatever is on top."""
+        layout = self.layout
+        parts = (self.graph_digest, self.weights_digest, self.tokenizer_digest, layout.version)
+        return hashlib.sha256(repr((*parts, layout.max_prompt_tokens)).encode()).hexdigest()[
+            :DIGEST_CHARACTERS
+        ]
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        if self.fit is None:
+            return self.own_calibration
+        whole = self.fit.over(self.own_calibration)
+        if not self.reads_questions:
+            return replace(whole, reads="no question")
+        return replace(whole, reads="each question" if self.layout.isolates_questions else "the set")
+
+    def fingerprint(self, device: str, runtime: str = "", tunings: Iterable[str] = ()) -> Fingerprint:
+        """`tunings` are those that act at run time."""
+        short = slice(DIGEST_CHARACTERS)
+        return Fingerprint(
+            weights=self.weights_digest[short],
+            tokenizer=self.tokenizer_digest[short],
+            layout=self.layout.version,
+            calibration=self.calibration.digest[short],
+            precision=self.precision,
+            graph="+".join([self.graph_digest[short], *sorted(tunings)]),
+            runtime=runtime,
+            device=device,
+            head=self.head.digest[short] if self.head else None,
+            task=questions_digest(self.task_questions)[short] if self.task_questions else None,
+        )
 
 
 class _NoTokenizer:
@@ -106,6 +160,11 @@ def read_manifest(folder: Path) -> Manifest:
     if document.get("format") != FORMAT:
         raise ModelError(f"{path} has the format {document.get('format')}, and this release reads {FORMAT}")
     return read_validated(Manifest, path)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = manifest.model_dump_json(indent=2, exclude_none=True)
+    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
 
 
 def check_files(folder: Path, on_progress: OnProgress) -> Manifest:
@@ -140,7 +199,7 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
         spec=family.runner_spec(folder, description, layout.cached_prefixes),
         precision=manifest.precision,
         layout=layout,
-        calibration=Calibration.uniform(manifest.temperature),
+        own_calibration=Calibration.uniform(manifest.temperature),
         # The contract says where the prefill is cut, which decides the order of sums.
         graph_digest=_digest(manifest.graph, manifest.vision_graph, manifest.contract),
         weights_digest=_digest(manifest.weights, manifest.vision_weights),

@@ -63,7 +63,7 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
         spec=RowsSpec(graph_path, layout.max_prompt_tokens),
         precision=f"bundle: {decision.precision}",
         layout=layout,
-        calibration=bundle_calibration(source.find("calibration.json")),
+        own_calibration=bundle_calibration(source.find("calibration.json")),
         graph_digest=graph_digest,
         weights_digest=hashlib.sha256("".join(digests).encode()).hexdigest(),
         tokenizer_digest=tokenizer.digest,

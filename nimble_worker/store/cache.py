@@ -10,17 +10,13 @@ import filelock
 import platformdirs
 
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress
-from nimble_worker.core.errors import CorruptModelError, DownloadError, ModelError, SettingsError
+from nimble_worker.core.errors import CorruptModelError, DownloadError, ModelError
 from nimble_worker.core.logs import log
 from nimble_worker.core.text_files import user_path
 from nimble_worker.graph.builder import Target
 from nimble_worker.store.build import build_model
 from nimble_worker.store.built import CONTRACT_FILE, MANIFEST_FILE, Manifest, check_files, read_manifest
 from nimble_worker.store.recipe import Recipe
-from nimble_worker.store.trained import TrainedFolder
-from nimble_worker.tasks.folder import TASK_FILE, read_head, write_task
-
-_ENCODER_FOLDER = "model"
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -39,41 +35,14 @@ def cached_build(
     # A warm cache is only read, so it may be mounted read-only.
     if manifest := _usable(folder, recipe):
         return folder, manifest
-    with _writing(folder), _lock(folder):
+    with writing(folder), _lock(folder):
         if not _usable(folder, recipe):
             log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
             shutil.rmtree(folder, ignore_errors=True)
-            with _draft(folder.with_name(folder.name + ".partial")) as draft:
+            with draft_folder(folder.with_name(folder.name + ".partial")) as draft:
                 build_model(recipe, target, draft, on_progress)
                 draft.rename(folder)
     return folder, read_manifest(folder)
-
-
-def export_build(recipe: Recipe, target: Target, folder: Path, on_progress: OnProgress) -> None:
-    with _exporting(folder, MANIFEST_FILE) as draft:
-        build_model(recipe, target, draft, on_progress)
-
-
-def export_trained(trained: TrainedFolder, encoder: Path, folder: Path) -> None:
-    """A copy that holds its built encoder, and so needs no cache and no network."""
-    with _exporting(folder, TASK_FILE) as draft:
-        (draft / _ENCODER_FOLDER).mkdir()
-        for name in (*read_manifest(encoder).files, MANIFEST_FILE):
-            shutil.copyfile(encoder / name, draft / _ENCODER_FOLDER / name)
-        model = trained.task.model.model_copy(update={"folder": _ENCODER_FOLDER})
-        write_task(draft, model, read_head(trained.path, trained.task), trained.task.head.fitted_texts)
-
-
-@contextmanager
-def _exporting(folder: Path, last_file: str) -> Iterator[Path]:
-    """A draft whose files move into a new or empty folder of the user's, which may be a mount point."""
-    draft = folder / ".partial"
-    if folder.exists() and (not folder.is_dir() or any(path != draft for path in folder.iterdir())):
-        raise SettingsError(f"--output: {folder} exists and is not an empty folder")
-    with _writing(folder), _draft(draft):
-        yield draft
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == last_file):
-            path.rename(folder / path.name)
 
 
 def _usable(folder: Path, recipe: Recipe) -> Manifest | None:
@@ -97,7 +66,7 @@ def _has_the_same_contract(folder: Path, manifest: Manifest, recipe: Recipe) -> 
 
 
 @contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
+def draft_folder(folder: Path) -> Iterator[Path]:
     """An empty folder that is gone afterwards. One left by a killed build is cleared first."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -123,7 +92,7 @@ def _lock(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -105,7 +105,7 @@ def fitted_precision(path: Path, device: str) -> Precision | None:
     try:
         model = read_calibration(path).model
     except SettingsError:
-        # Loading it reports that. `pull` may run before the file is there.
+        # Loading it reports that.
         return None
     if model is None or model.device != device:
         return None

@@ -7,14 +7,13 @@ from nimble_worker.core.settings import ModelSettings
 from nimble_worker.store.built import MANIFEST_FILE, read_manifest
 from nimble_worker.store.recipe import recipe_for
 from nimble_worker.store.resolve import finished_folder, open_layout
-from nimble_worker.store.trained import trained_folder
-from nimble_worker.tasks.folder import read_head
+from nimble_worker.store.task_folder import task_folder
 
 
 def own_questions(settings: ModelSettings) -> tuple[Question, ...]:
     """Empty for a model that answers any. One that answers none is refused."""
-    if trained := trained_folder(settings):
-        return read_head(trained.path, trained.task).questions
+    if folder := task_folder(settings):
+        return folder.task.questions
     # By name, since opening any layout would download its tokenizer, or hash a built folder.
     layout = _layout_name(settings)
     if layout == "embedding":

@@ -21,7 +21,7 @@ from nimble_worker.graph.builder import Target
 from nimble_worker.prompts.chat import SYSTEM_PROMPT
 from nimble_worker.store.cards import DEFAULT_MODEL, Card, Pin, cards, find_card
 from nimble_worker.store.hub import HubSource
-from nimble_worker.store.trained import without_head
+from nimble_worker.store.task_folder import without_task
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -94,7 +94,7 @@ class Recipe:
 def recipe_for(
     settings: ModelSettings, on_progress: OnProgress = ignore_progress, *, refresh: bool = False
 ) -> Recipe:
-    settings = without_head(settings)
+    settings = without_task(settings)
     hub_cache = user_path(settings.cache_dir) / "hub" if settings.cache_dir else None
 
     def on_hub(pin: Pin, anchor: str) -> Source:

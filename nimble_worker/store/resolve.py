@@ -1,20 +1,22 @@
 """What `--model` means: a built folder, an Ollaya bundle, or a recipe to find in the store.
 
-A trained folder means its encoder, which is one of those, and `open_model` adds the head.
+A task's folder means its model, which is one of those, and `open_model` adds the task.
 """
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress
 from nimble_worker.core.errors import ModelError, SettingsError
-from nimble_worker.core.settings import GRAPH_TUNINGS, ModelSettings, Precision
+from nimble_worker.core.settings import GRAPH_TUNINGS, PRECISIONS, ModelSettings, Precision
 from nimble_worker.core.text_files import user_path
 from nimble_worker.graph.builder import Device, Target
 from nimble_worker.prompts.plan import Layout
 from nimble_worker.store.built import (
+    CALIBRATION_FILE,
     MANIFEST_FILE,
     LoadableModel,
     check_files,
@@ -24,15 +26,15 @@ from nimble_worker.store.built import (
 )
 from nimble_worker.store.bundle import DECISION_FILE, open_bundle
 from nimble_worker.store.cache import built_folder, cached_build
-from nimble_worker.store.calibration_file import fitted_precision
+from nimble_worker.store.calibration_file import fitted_precision, load_calibration, read_calibration
 from nimble_worker.store.cards import find_card
 from nimble_worker.store.recipe import Recipe, recipe_for
-from nimble_worker.store.trained import trained_folder, without_head
+from nimble_worker.store.task_folder import task_folder, without_task
 
 
 def finished_folder(settings: ModelSettings) -> Path | None:
     """The model's folder, if it holds a graph already."""
-    settings = without_head(settings)
+    settings = without_task(settings)
     if settings.model is None or find_card(settings.model):
         return None
     folder = user_path(settings.model)
@@ -58,12 +60,38 @@ def target_for(recipe: Recipe, settings: ModelSettings, device: Device) -> Targe
     return recipe.family.target(device, _precision_wanted(recipe, settings, device), tunings)
 
 
-def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
-    if trained := trained_folder(settings):
-        encoder = trained.encoder_settings(settings)
-        if not finished_folder(encoder):
-            encoder = encoder.model_copy(update={"precision": _chosen_precision(settings, device) or "auto"})
-        return trained.on_top_of(open_model(encoder, device, on_progress))
+def open_model(
+    settings: ModelSettings,
+    device: Device,
+    on_progress: OnProgress,
+    opened: dict[ModelSettings, LoadableModel] | None = None,
+) -> LoadableModel:
+    """With any task and calibration on top. Tasks that are given one `opened` open their model once."""
+    if folder := task_folder(settings):
+        bare = folder.model_settings(settings)
+        precision = bare.precision if finished_folder(bare) else _chosen_precision(settings, device) or "auto"
+        bare = bare.model_copy(update={"precision": precision, "calibration": None})
+        opened = {} if opened is None else opened
+        if (key := ModelSettings(**bare.for_classifier())) not in opened:
+            model = _open_bare(bare, device, on_progress)
+            # Copies of one model would each hold a tokenizer.
+            same = next((each for each in opened.values() if each.key == model.key), model)
+            opened[key] = replace(model, layout=same.layout)
+        model = folder.on_top_of(opened[key])
+    else:
+        model = _open_bare(settings, device, on_progress)
+    return calibrated(model, settings, device) if settings.calibration else model
+
+
+def calibrated(model: LoadableModel, settings: ModelSettings, device: Device) -> LoadableModel:
+    """Raises SettingsError unless the settings' calibration was fitted for this model."""
+    path = user_path(settings.calibration or "")
+    return replace(
+        model, fit=load_calibration(path, model.name, model.fingerprint(device), origin_of(settings))
+    )
+
+
+def _open_bare(settings: ModelSettings, device: Device, on_progress: OnProgress) -> LoadableModel:
     if folder := finished_folder(settings):
         return _open_finished(folder, settings, on_progress)
     recipe = recipe_for(settings, on_progress)
@@ -81,7 +109,7 @@ def open_model(settings: ModelSettings, device: Device, on_progress: OnProgress)
 
 def open_layout(settings: ModelSettings, tokenizer_file: Path | None = None) -> Layout:
     """The layout alone, which needs no weights."""
-    settings = without_head(settings)
+    settings = without_task(settings)
     if folder := finished_folder(settings):
         if tokenizer_file:
             raise SettingsError(f"--tokenizer: {folder} is a finished model, with a tokenizer of its own")
@@ -112,13 +140,15 @@ def _precision_wanted(recipe: Recipe, settings: ModelSettings, device: Device) -
 
 
 def _chosen_precision(settings: ModelSettings, device: Device) -> Precision | None:
-    """The user's, or else the one on whose numbers a calibration, a head and their thresholds were fitted."""
+    """The user's, or else the one on whose numbers a calibration or a task was fitted."""
     if settings.precision != "auto":
         return settings.precision
     if settings.calibration and (fitted := fitted_precision(user_path(settings.calibration), device)):
         return fitted
-    trained = trained_folder(settings)
-    return trained.task.model.precision if trained and trained.task.model.device == device else None
+    made = folder.task.model if (folder := task_folder(settings)) else None
+    return next(
+        (each for each in PRECISIONS if made and (made.device, made.precision) == (device, each)), None
+    )
 
 
 def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgress) -> LoadableModel:
@@ -130,6 +160,8 @@ def _open_finished(folder: Path, settings: ModelSettings, on_progress: OnProgres
         manifest = check_files(folder, on_progress)
         model, unmet = open_built(folder, manifest), unmet - set(manifest.tunings)
         layout = manifest.layout
+        if manifest.calibration:
+            model = replace(model, fit=read_calibration(folder / CALIBRATION_FILE).calibration)
     else:
         model, layout = open_bundle(folder, on_progress), "nimble"
     if unmet:

@@ -1,1 +1,1 @@
-"""A trained task: its head, and the folder that holds it."""
+"""A task: its folder, any trained head, and the catalogue that holds several."""

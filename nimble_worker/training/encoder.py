@@ -9,15 +9,15 @@ from typing import TypeVar
 
 from nimble_worker.batch.rows import as_text
 from nimble_worker.checkpoints.files import OnProgress
-from nimble_worker.checkpoints.sources import FolderSource
 from nimble_worker.core.errors import InvalidJobError, ModelError, NimbleError, ScoringError, SettingsError
 from nimble_worker.core.job import Job, Question
 from nimble_worker.core.logs import log
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.store.built import MANIFEST_FILE, read_manifest
+from nimble_worker.store.new_tasks import pinned_model, refuse_adapter
 from nimble_worker.store.recipe import recipe_for
 from nimble_worker.store.resolve import finished_folder
-from nimble_worker.store.trained import layout_version, without_head
+from nimble_worker.store.task_folder import without_task
 from nimble_worker.tasks.folder import TaskModel
 from nimble_worker.tasks.head import Matrix
 from nimble_worker.worker.pipeline import Pipeline
@@ -35,28 +35,22 @@ class Encoder(Pipeline):
     """A trained folder as the model stands for its encoder, and a classifier for its body."""
 
     def __init__(self, settings: ModelSettings, on_progress: OnProgress, *, of_images: bool) -> None:
-        if settings.adapter:
-            raise SettingsError("adapter: merge it with `pull --output`, and train on that folder")
+        refuse_adapter(settings)
         if settings.calibration:
             log.info("the calibration is not used: a head is calibrated as it is fitted")
         model = settings.model or (IMAGE_ENCODER if of_images else TEXT_ENCODER)
-        settings = without_head(settings.model_copy(update={"model": model, "calibration": None}))
-        self._origin: Path | str
+        settings = without_task(settings.model_copy(update={"model": model, "calibration": None}))
         if folder := finished_folder(settings):
             layouts = [read_manifest(folder).layout] if (folder / MANIFEST_FILE).is_file() else []
-            self._origin = folder
         else:
-            recipe = recipe_for(settings, on_progress)
-            source, layouts = recipe.files.weights, list(recipe.family.layouts)
-            self._origin = source.folder if isinstance(source, FolderSource) else source.identity()
+            layouts = list(recipe_for(settings, on_progress).family.layouts)
         if _LAYOUT not in layouts:
             hint = f", or pull it with --layout {_LAYOUT}" if folder else ""
             raise SettingsError(
                 f"model: {model} is not an encoder; leave --model out, or name one such as minilm{hint}"
             )
-        super().__init__(
-            settings.model_copy(update={"layout": settings.layout or _LAYOUT}), on_progress, in_bulk=True
-        )
+        self._settings = settings.model_copy(update={"layout": settings.layout or _LAYOUT})
+        super().__init__(self._settings, on_progress, in_bulk=True)
         self._of_images = of_images
 
     def embed_all(
@@ -88,17 +82,10 @@ class Encoder(Pipeline):
         return vectors
 
     def as_stored(self, output: Path) -> TaskModel:
-        model, origin = self._model, self._origin
+        model = self._model
         if model.checkpoint_digest is None:
             raise ModelError(f"{model.spec.path.parent} does not name its checkpoint; build it again")
-        if isinstance(origin, Path):
-            is_inside = origin.is_relative_to(output := output.resolve())
-            place = {"folder": str(origin.relative_to(output) if is_inside else origin)}
-        else:
-            place = dict(zip(("repository", "revision"), origin.split("@"), strict=True))
-        build = {"device": self.fingerprint.device.partition(":")[0], "precision": model.precision}
-        layout = {"layout": _LAYOUT, "layout_version": layout_version(model)}
-        return TaskModel.model_validate({**place, "sha256": model.checkpoint_digest, **layout, **build})
+        return pinned_model(self._settings, model, self.fingerprint.device.partition(":")[0], output)
 
 
 def _outcome(

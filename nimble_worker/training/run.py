@@ -11,6 +11,8 @@ from nimble_worker.core.errors import NimbleError, SettingsError
 from nimble_worker.core.job import Question
 from nimble_worker.evaluation.graded import grouped
 from nimble_worker.evaluation.runs import Failure, RowCounts, Run, counted, nothing_scored, warning_kind
+from nimble_worker.store.built import DIGEST_CHARACTERS
+from nimble_worker.tasks.folder import questions_digest
 from nimble_worker.tasks.head import FittedHead, Matrix
 from nimble_worker.training.encoder import Encoder
 from nimble_worker.training.fitting import fit_head
@@ -61,7 +63,7 @@ def fit_and_grade(
     questions, unlabelled = labelling.questions, dataset.unlabelled
     names = encoder.embed_names(questions)
     head, held_out = fit_head(embeddings, questions, labelling.labels, labelling.groups, names, on_progress)
-    digest = head.digest[: len(encoder.fingerprint.weights)]
+    digests = {"head": head.digest, "task": questions_digest(head.questions)}
     counts = RowCounts(scored=len(embeddings), unlabelled=len(unlabelled), failed=len(dataset.failures))
     notes = [f"{counted(len(unlabelled), 'row')} without a label, left out ({places(unlabelled)})."]
     notes = notes * bool(unlabelled) + labelling.notes
@@ -69,7 +71,9 @@ def fit_and_grade(
         rows = places(source for _, source in alike)
         notes.append(f"{counted(len(alike), 'warning')} like this: {alike[0][0]} ({rows}).")
     notes += _column_notes(list(dataset.files[0].text_columns))
-    fingerprint = encoder.fingerprint.model_copy(update={"head": digest})
+    fingerprint = encoder.fingerprint.model_copy(
+        update={key: digest[:DIGEST_CHARACTERS] for key, digest in digests.items()}
+    )
     run = Run(name, fingerprint, (), counts, dataset.failures, notes, labelling.tags)
     # A copy is no new evidence for a safe threshold.
     groups = zip(dataset.examples, labelling.groups.tolist(), strict=True)

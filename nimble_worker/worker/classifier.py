@@ -13,6 +13,7 @@ from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.core.scorer import Progress
 from nimble_worker.core.settings import model_settings
 from nimble_worker.worker.pipeline import Pipeline
+from nimble_worker.worker.pipelines import open_pipelines
 
 PathLike = str | os.PathLike[str]
 
@@ -24,7 +25,7 @@ class Classifier(BlockingClassifier):
             result = classifier.classify("I was charged twice.", "triage")
 
     The first use of a model downloads and builds it. Each argument is the command's flag of that
-    name; see docs/settings.md. Every error raised is a NimbleError.
+    name; see docs/settings.md. Of a catalogue it loads every task. Every error raised is a NimbleError.
     """
 
     def __init__(
@@ -41,14 +42,27 @@ class Classifier(BlockingClassifier):
         lanes: int = 1,
         gpu_tuning: str | None = None,
         cache_dir: PathLike | None = None,
+        strict_model: bool = False,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> None:
         settings = model_settings(
             model=model, revision=revision, layout=layout, adapter=adapter, calibration=calibration,
             device=device, precision=precision, threads=threads, lanes=lanes, gpu_tuning=gpu_tuning,
-            cache_dir=cache_dir,
+            cache_dir=cache_dir, strict_model=strict_model,
         )  # fmt: skip
-        self._pipeline = Pipeline(settings, on_progress or ignore_progress)
+        self._pipelines = open_pipelines(settings, on_progress or ignore_progress, {}, to_serve=False)
+
+    @property
+    def tasks(self) -> dict[str, Fingerprint]:
+        """By name. A single model is one task; `name` and `fingerprint` are the default task's."""
+        return {name: pipeline.fingerprint for name, pipeline in self._pipelines.by_task.items()}
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return self._pipeline_for(None)
+
+    def _pipeline_for(self, task: str | None) -> Pipeline:
+        return self._pipelines.by_task[self._pipelines.task_for(task)]
 
     @property
     def name(self) -> str:
@@ -61,21 +75,25 @@ class Classifier(BlockingClassifier):
     @property
     def lanes(self) -> int:
         """How many runs are on the device at once."""
-        return self._pipeline.lanes
+        return next(iter(self._pipelines.by_task.values())).lanes
 
     def submit(self, job: Job | Mapping[str, Any], *, max_prompt_tokens: int | None = None) -> Future[Result]:
         """Queue a job without blocking. Cancelling the future drops the job, or stops its run."""
         return submit_checked(
-            job, lambda job: self._pipeline.enqueue(replace(job, max_prompt_tokens=max_prompt_tokens))
+            job,
+            lambda job: self._pipeline_for(job.model).enqueue(
+                replace(job, max_prompt_tokens=max_prompt_tokens)
+            ),
         )
 
     def _answer(self, job: Job) -> Result:
-        return wait_for(self._pipeline.enqueue(job, may_block=True))
+        return wait_for(self._pipeline_for(job.model).enqueue(job, may_block=True))
 
     def warm_up(self) -> None:
         """See that the largest job fits, so that a device too small for it fails now and not under load."""
-        self._pipeline.warm_up()
+        for pipeline in self._pipelines.opened.values():
+            pipeline.warm_up()
 
     def close(self) -> None:
         """Finish the jobs already submitted, then free the model."""
-        self._pipeline.close()
+        self._pipelines.close()

@@ -75,11 +75,11 @@ class LoadedModel:
         # For each lane, one run's jobs are on the device while the next one's are tokenized.
         self.capacity = 2 * pipeline.lanes * pipeline.jobs_per_run
         self.known_answer = known_answer
-        self._pipeline, self._may_check = pipeline, may_check
+        self.pipeline, self._may_check = pipeline, may_check
         self._timing, self._observer = timing or WatchdogTiming(), observer or Observer()
         self._watchdog = Watchdog(self._timing, monotonic())
         self._open: dict[Run, _OpenJob] = {}
-        self._fault: str | None = None
+        self.fault: str | None = None
         self._on_fault: Callable[[str], None] | None = None
         self._is_hung = self._is_closing = False
         # Held by a canary that wants the device alone.
@@ -93,31 +93,35 @@ class LoadedModel:
         """
         self._inbox = Inbox()
         self._ticking = asyncio.create_task(self._keep_ticking())
-        self._checking = asyncio.create_task(self._check(max(2, self._pipeline.lanes)))
+        self._checking = asyncio.create_task(self._check(max(2, self.pipeline.lanes)))
         try:
             await self._checking
         except asyncio.CancelledError:
             # The process is ending, and must not wait for a first run that may take minutes.
             self._ticking.cancel()
             raise
-        if self._fault:
+        if self.fault:
             await self.close()
-            raise ModelError(f"the model loaded, but {self._fault}")
+            raise ModelError(f"the model loaded, but {self.fault}")
         self._on_fault = on_fault
-        self._observer.model_started(self._info())
         return self
 
-    async def score(self, job: Job) -> Result:
-        if job.pin is not None and job.pin != (own := self._pipeline.fingerprint.id):
+    async def score(self, job: Job, task: "Pipeline | None" = None) -> Result:
+        """`task` is another pipeline on this model."""
+        task = task or self.pipeline
+        if job.pin is not None and job.pin != (own := task.fingerprint.id):
             raise FingerprintMismatchError.between(job.pin, own)
-        job = with_own_questions(job, self._pipeline.questions)
+        asked = with_own_questions(job, task.questions)
         async with self._entry:
-            run = self._submit(job)
-        self._observer.job_submitted(job, self._open[run].ticket, self._pipeline.lanes)
+            run = self._submit(job, task)
+        self._observer.job_submitted(asked, self._open[run].ticket, task.lanes)
         return await self._answer(run)
 
+    async def canary_answer(self, task: "Pipeline") -> str:
+        return (await self._run_canary(task))[1]
+
     async def health(self) -> Health:
-        return Health([self._info()], self._fault)
+        return Health([info_of(self.pipeline, self.known_answer)], self.fault)
 
     async def close(self) -> None:
         """Raises HungError if a thread stays stuck."""
@@ -128,17 +132,13 @@ class LoadedModel:
             while self._open and not self._is_hung:
                 await self._changes.wait()
         self._ticking.cancel()
-        what = f"{self._fault}; freeing the model" if self._fault else "freeing the model"
-        await unless_hung(in_daemon_thread(self._pipeline.close), what, self._timing.hung_after, self._timing)
+        what = f"{self.fault}; freeing the model" if self.fault else "freeing the model"
+        await unless_hung(in_daemon_thread(self.pipeline.close), what, self._timing.hung_after, self._timing)
 
-    def _info(self) -> ModelInfo:
-        pipeline = self._pipeline
-        return ModelInfo(pipeline.name, pipeline.fingerprint, self.known_answer, pipeline.questions)
-
-    def _submit(self, job: Job) -> Run:
-        if self._fault:
-            raise UnavailableError(self._fault)
-        ticket, run = self._pipeline.enqueue(job), self._watchdog.opened()
+    def _submit(self, job: Job, task: "Pipeline") -> Run:
+        if self.fault:
+            raise UnavailableError(self.fault)
+        ticket, run = task.enqueue(job), self._watchdog.opened()
         self._open[run] = _OpenJob(ticket, asyncio.Future())
         # Not the job itself, whose cycle with its ticket would keep its images until a collection.
         ticket.add_done_callback(lambda _: self._inbox.post(partial(self._deliver, run)))
@@ -202,16 +202,16 @@ class LoadedModel:
             self._check_if_due()
 
     def _check_if_due(self) -> None:
-        is_free = self._checking.done() and not (self._fault or self._is_closing)
+        is_free = self._checking.done() and not (self.fault or self._is_closing)
         if is_free and self._watchdog.is_canary_due and self._may_check():
-            self._checking = asyncio.create_task(self._check(self._pipeline.lanes))
+            self._checking = asyncio.create_task(self._check(self.pipeline.lanes))
 
     async def _check(self, times: int) -> None:
         """Lanes take jobs in rotation, so as many canaries as lanes try each."""
         seconds = 0.0
         try:
             for _ in range(times):
-                run, answer = await self._run_canary()
+                run, answer = await self._run_canary(self.pipeline)
                 seconds += run.seconds
                 self.known_answer = self.known_answer or answer
                 if answer != self.known_answer:
@@ -223,9 +223,9 @@ class LoadedModel:
             self._observer.happened("canary_passed")
             self._watchdog.canary_passed(seconds)
 
-    async def _run_canary(self) -> tuple[Run, str]:
+    async def _run_canary(self, task: "Pipeline") -> tuple[Run, str]:
         async def run_once() -> tuple[Run, str]:
-            run = self._submit(self._pipeline.canary)
+            run = self._submit(task.canary, task)
             return run, digest_of(await self._answer(run))
 
         try:
@@ -233,19 +233,23 @@ class LoadedModel:
         except Exception:
             # A job on another lane may have taken the memory: only a failure alone counts.
             async with self._entry:
-                while self._open and not self._fault:
+                while self._open and not self.fault:
                     await self._changes.wait()
                 return await run_once()
 
     def _fail(self, reason: str) -> None:
-        if self._fault is None:
-            log.error("the model takes no more jobs", model=self._pipeline.name, reason=reason)
-            self._fault = reason
+        if self.fault is None:
+            log.error("the model takes no more jobs", model=self.pipeline.name, reason=reason)
+            self.fault = reason
             for job in self._open.values():
                 job.end(UnavailableError(reason))
             if self._on_fault:
                 self._on_fault(reason)
         self._changes.announce()
+
+
+def info_of(pipeline: "Pipeline", canary_answer: str) -> ModelInfo:
+    return ModelInfo(pipeline.name, pipeline.fingerprint, canary_answer, pipeline.questions, pipeline.is_task)
 
 
 async def unless_hung(

@@ -1,5 +1,6 @@
 """What a worker shows of itself to whoever counts."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from nimble_worker.core.job import Job
@@ -12,8 +13,8 @@ Event = Literal["reconnected", "canary_passed", "canary_failed", "run_hung", "lo
 class Observer:
     """Called on the event loop. This one ignores everything."""
 
-    def model_started(self, model: ModelInfo) -> None:
-        """It has passed its canary."""
+    def now_serving(self, models: Sequence[ModelInfo]) -> None:
+        """A model, or a catalogue's tasks, in place of all before."""
 
     def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
         """A client's job, not a canary, went to a model that has so many lanes."""

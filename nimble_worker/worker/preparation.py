@@ -1,12 +1,12 @@
 """Getting a model ready without loading it, and judging whether there is room to."""
 
+from collections import Counter
 from pathlib import Path
 
 from onnx import ModelProto
 
 from nimble_worker.checkpoints.files import OnProgress, before_loading
 from nimble_worker.checkpoints.tensors import RandomCheckpoint
-from nimble_worker.core.errors import ModelAccessError
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.engine.devices import Device, choose_device
 from nimble_worker.engine.memory import memory_free
@@ -15,21 +15,30 @@ from nimble_worker.graph.inspection import read_graph
 from nimble_worker.store.built import MANIFEST_FILE, read_manifest
 from nimble_worker.store.bundle import BUNDLE_GRAPH_FILE
 from nimble_worker.store.recipe import recipe_for
-from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
+from nimble_worker.store.resolve import finished_folder, target_for
+from nimble_worker.worker.router import ModelPool
+from nimble_worker.worker.startup import find_tasks
 
 # For the largest job's activations, in each lane. An estimate; CUDA's is Nimble's in the dry run.
 _WORKING_BYTES = {"cpu": 2 * 10**9, "cuda": 3 * 10**9}
 
 
-def prepare(settings: ModelSettings, on_progress: OnProgress) -> bool:
-    """Download, build and check the model. True if it should fit in the memory that is free now."""
-    try:
-        device = choose_device(device_wanted(settings))
-        with before_loading():
-            folder = open_model(settings, device.kind, on_progress).spec.path.parent
-        return _with_working_memory(_size_of(folder), settings, device) <= memory_free(device)
-    except OSError as error:
-        raise ModelAccessError(f"cannot read the model: {error}") from error
+def prepare(settings: ModelSettings, on_progress: OnProgress, pool: ModelPool | None = None) -> bool:
+    """Download, build and check the models. True if those that `pool` lacks fit in the memory that is free.
+
+    It then keeps the others until they are used again.
+    """
+    with before_loading():
+        by_key = {found.model.key: found for found in find_tasks(settings, on_progress).by_name.values()}
+    needed = Counter[Device]()
+    for key in by_key.keys() - (pool.loaded if pool else ()):
+        found = by_key[key]
+        needed[found.device] += _with_working_memory(
+            _size_of(found.model.spec.path.parent), settings, found.device
+        )
+    if pool:
+        pool.wanted = by_key.keys()
+    return all(size <= memory_free(device) for device, size in needed.items())
 
 
 def precision_of(settings: ModelSettings) -> str:

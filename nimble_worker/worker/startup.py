@@ -1,72 +1,89 @@
 """From settings to a model on its device."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from nimble_worker.checkpoints.files import OnProgress
 from nimble_worker.core.errors import ModelAccessError
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Fingerprint
 from nimble_worker.core.settings import GRAPH_TUNINGS, ModelSettings
-from nimble_worker.core.text_files import user_path
 from nimble_worker.engine.cpu import usable_cores
 from nimble_worker.engine.devices import CUDA_PROVIDER, Device, choose_device
 from nimble_worker.engine.lanes import Engine, check_tunings
 from nimble_worker.engine.runtime import RUNTIME_VERSION
 from nimble_worker.store.built import LoadableModel
-from nimble_worker.store.calibration_file import load_calibration
-from nimble_worker.store.resolve import device_wanted, open_model, origin_of
+from nimble_worker.store.catalogues import naming, settings_by_task
+from nimble_worker.store.resolve import device_wanted, open_model
+from nimble_worker.store.task_folder import catalogue_of
 from nimble_worker.worker.known_answers import check_known_answers
 
-_DIGEST_CHARACTERS = 16
+
+@dataclass(frozen=True)
+class FoundModel:
+    """Downloaded, built and checked, but not yet on its device."""
+
+    model: LoadableModel
+    device: Device
+    fingerprint: Fingerprint
 
 
-def start_engine(
-    settings: ModelSettings, on_progress: OnProgress, in_bulk: bool = False
-) -> tuple[LoadableModel, Fingerprint, Engine]:
+@dataclass(frozen=True)
+class FoundTasks:
+    """Anything but a catalogue is one task, which answers to any name."""
+
+    by_name: Mapping[str, FoundModel]
+    default: str | None
+    is_catalogue: bool
+
+
+def find_tasks(settings: ModelSettings, on_progress: OnProgress) -> FoundTasks:
     try:
-        found = choose_device(device_wanted(settings))
-        check_tunings(settings.tunings, found.kind, settings.lanes)
-        _suggest_nimble(settings, found)
-        origin = origin_of(settings) if settings.calibration else None
-        loaded = open_model(settings, found.kind, on_progress)
+        catalogue = catalogue_of(settings)
     except OSError as error:
         raise ModelAccessError(f"cannot read the model: {error}") from error
-    threads = settings.threads or usable_cores()
-    if settings.calibration:
-        own = _fingerprint(loaded, found, settings, threads)
-        fitted = load_calibration(user_path(settings.calibration), loaded.name, own, origin)
-        loaded = replace(
-            loaded, calibration=replace(fitted.over(loaded.calibration), by_id=bool(loaded.questions))
-        )
-    fingerprint = _fingerprint(loaded, found, settings, threads)
-    if found.kind == "cuda":
-        check_known_answers(loaded.spec, found, settings.tunings)
-    lanes = settings.lanes
-    if in_bulk and loaded.spec.packed_tokens(found) and (settings.threads, lanes) == (None, 1):
-        # A small model's operators are too short to share well, and its bits do not depend on the threads.
-        threads, lanes = 1, threads
-    engine = Engine(loaded.spec, found, threads=threads, lanes=lanes, tunings=settings.tunings)
-    if found.provider == CUDA_PROVIDER:
-        engine.reserve()
-    return loaded, fingerprint, engine
+    if catalogue is None:
+        only = find_model(settings, on_progress)
+        return FoundTasks({only.model.name: only}, None, is_catalogue=False)
+    found, opened = {}, dict[ModelSettings, LoadableModel]()
+    for name, its_settings in settings_by_task(catalogue, settings).items():
+        with naming(name):
+            found[name] = find_model(its_settings, on_progress, opened)
+    return FoundTasks(found, catalogue.default, is_catalogue=True)
 
 
-def _fingerprint(model: LoadableModel, device: Device, settings: ModelSettings, threads: int) -> Fingerprint:
+def find_model(
+    settings: ModelSettings, on_progress: OnProgress, opened: dict[ModelSettings, LoadableModel] | None = None
+) -> FoundModel:
+    try:
+        device = choose_device(device_wanted(settings))
+        check_tunings(settings.tunings, device.kind, settings.lanes)
+        _suggest_nimble(settings, device)
+        model = open_model(settings, device.kind, on_progress, opened)
+    except OSError as error:
+        raise ModelAccessError(f"cannot read the model: {error}") from error
     # A product whose matrix is not packed at load sums in an order that the threads' shares decide.
     threads_matter = device.kind == "cpu" and model.precision not in ("fp32", "int8", "w8a8")
-    return Fingerprint(
-        weights=model.weights_digest[:_DIGEST_CHARACTERS],
-        tokenizer=model.tokenizer_digest[:_DIGEST_CHARACTERS],
-        layout=model.layout.version,
-        calibration=model.calibration.digest[:_DIGEST_CHARACTERS],
-        precision=model.precision,
-        graph="+".join(
-            [model.graph_digest[:_DIGEST_CHARACTERS], *sorted(settings.tunings - set(GRAPH_TUNINGS))]
-        ),
-        runtime=", ".join(filter(None, (RUNTIME_VERSION, device.libraries))),
-        device=f"{device.kind}: {device.model}" + (f", {threads} threads" if threads_matter else ""),
-        head=model.head.digest[:_DIGEST_CHARACTERS] if model.head else None,
+    threads = f", {settings.threads or usable_cores()} threads" * threads_matter
+    runtime = ", ".join(filter(None, (RUNTIME_VERSION, device.libraries)))
+    at_run_time = settings.tunings - set(GRAPH_TUNINGS)
+    return FoundModel(
+        model, device, model.fingerprint(f"{device.kind}: {device.model}{threads}", runtime, at_run_time)
     )
+
+
+def start_engine(found: FoundModel, settings: ModelSettings, in_bulk: bool = False) -> Engine:
+    spec, device = found.model.spec, found.device
+    if device.kind == "cuda":
+        check_known_answers(spec, device, settings.tunings)
+    threads, lanes = settings.threads or usable_cores(), settings.lanes
+    if in_bulk and spec.packed_tokens(device) and (settings.threads, lanes) == (None, 1):
+        # A small model's operators are too short to share well, and its bits do not depend on the threads.
+        threads, lanes = 1, threads
+    engine = Engine(spec, device, threads=threads, lanes=lanes, tunings=settings.tunings)
+    if device.provider == CUDA_PROVIDER:
+        engine.reserve()
+    return engine
 
 
 def _suggest_nimble(settings: ModelSettings, device: Device) -> None:

@@ -80,7 +80,7 @@ def test_a_new_connection_offers_the_loaded_model_once_it_has_read_the_state(rel
     assert summary(rig) == (2, "Applied", "acme/next")
 
 
-def test_none_does_not_undo_a_swap_under_way():
+def test_a_stored_none_undoes_a_swap_under_way():
     rig = Rig.serving("4.1.0")
     rig.desire(hugging_face("acme/next"))
     choice = rig.start_load()
@@ -88,7 +88,7 @@ def test_none_does_not_undo_a_swap_under_way():
     rig.desire("None")
     rig.load(choice)
 
-    assert summary(rig) == (2, "Applied", "acme/next")
+    assert summary(rig) == (2, "Applied", "configured")
 
 
 def test_a_model_that_was_replaced_while_it_loaded_takes_no_jobs():
@@ -165,7 +165,7 @@ def test_a_failed_download_is_retried_after_doubling_delays():
     assert rig.status["state_application_status"] == "AttemptedAndRetrying"
 
 
-def test_a_lasting_failure_waits_for_the_operator_and_none_settles_on_the_last_good_model():
+def test_a_lasting_failure_waits_for_the_operator_and_none_restores_the_workers_own_model():
     rig = Rig("4.1.0")
     rig.desire(hugging_face("acme/good"))
     rig.load()
@@ -175,8 +175,9 @@ def test_a_lasting_failure_waits_for_the_operator_and_none_settles_on_the_last_g
         assert rig.models.due_load(rig.now + 3600) is None
 
     rig.desire("None")
+    rig.load()
 
-    assert (*summary(rig), rig.status["issues"]) == (2, "Applied", "acme/good", [])
+    assert (*summary(rig), rig.status["issues"]) == (2, "Applied", "configured", [])
 
 
 @every_release

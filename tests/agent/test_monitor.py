@@ -20,7 +20,7 @@ from nimble_worker.worker.ticket import Ticket
 
 FINGERPRINT = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x"))
 READY = AgentHealth(
-    connected=True, slots_offered=2, slots_busy=1, model='a "model"\n', fingerprint=FINGERPRINT
+    connected=True, slots_offered=2, slots_busy=1, model='a "model"\n', tasks=[ModelInfo("m", FINGERPRINT)]
 )
 ROUTING = {"team": {"type": "choice", "criteria": ["billing", "sales"]}, "urgent": {"type": "noul"}}
 
@@ -156,9 +156,9 @@ def test_a_setting_that_cannot_work_is_refused_at_the_start(tmp_path):
 def test_a_models_own_answers_are_counted_within_a_bound_and_leave_with_it():
     monitor = monitor_with()
     wide = Question("wide", "choice", None, tuple(Option(str(number), None) for number in range(1000)))
-    monitor.observer.model_started(ModelInfo("old", FINGERPRINT, questions=questions_from(ROUTING)))
-    monitor.observer.model_started(
-        ModelInfo("new", FINGERPRINT, questions=(wide, questions_from(ROUTING)[1]))
+    monitor.observer.now_serving([ModelInfo("old", FINGERPRINT, questions=questions_from(ROUTING))])
+    monitor.observer.now_serving(
+        [ModelInfo("new", FINGERPRINT, questions=(wide, questions_from(ROUTING)[1]))]
     )
     for unfamiliar in (True, False, False):
         both = dict.fromkeys(("urgent", "other"), NoulAnswer(noul=0.75, unfamiliar=unfamiliar))

@@ -90,6 +90,6 @@ def test_a_threshold_travels_with_a_job_that_has_no_questions():
 
 def test_a_calibration_holds_for_any_of_the_models_own_questions():
     fitted = Calibration(question_sets={set_digest(OWN): {"spam": Adjustment(2.0)}})
-    assert replace(fitted, by_id=True).probabilities(OWN[1:2], [[0, math.log(9)]]) == [
+    assert replace(fitted, reads="no question").probabilities(OWN[1:2], [[0, math.log(9)]]) == [
         pytest.approx([0.25, 0.75])
     ]

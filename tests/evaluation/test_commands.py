@@ -159,7 +159,7 @@ def test_a_calibration_mends_a_bias_on_new_rows_and_its_own_rows_get_a_warning(c
     assert found["against"]["other"]["accuracy"] == 1
     assert "too hopeful" not in str(found["notes"])
     assert "too hopeful" in cli("eval rows.csv -q q.json --calibration c.json").out
-    Path("q.json").write_text(json.dumps({"team": QUESTIONS["team"]}))
+    Path("q.json").write_text(json.dumps({"team": QUESTIONS["team"] | {"instructions": "Whose is it?"}}))
     assert "another question set" in cli("eval new.csv -q q.json --calibration c.json").out
 
 

@@ -25,7 +25,7 @@ TEXT = TICKETS[0][0]
 def test_a_greetings_reply_is_read_with_or_without_its_models_by_either_side():
     own = questions_from({"heat": {"type": "score", "criteria": ["low", "high"], "threshold": 0.5}})
     model = ModelInfo("m", Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "x")), questions=own)
-    reply, sent = Greeting.describing(model).to_json(), EncodedJob.of(GREETING)
+    reply, sent = Greeting.describing([model]).to_json(), EncodedJob.of(GREETING)
     assert models_in(read_reply(reply, sent)) == [model]
     plain = Result.model_validate_json(reply)
     assert list(plain.answers) == ["greeting"]

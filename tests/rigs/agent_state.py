@@ -64,7 +64,7 @@ class Rig:
 
     def load(self, choice=None):
         choice = choice or self.start_load()
-        self.models.load_succeeded(ServingModel(choice, 2, ModelInfo(choice.name, FINGERPRINT, "digest")))
+        self.models.load_succeeded(ServingModel(choice, 2, [ModelInfo(choice.name, FINGERPRINT, "digest")]))
         self.flush()
 
     def fail_load(self, error):

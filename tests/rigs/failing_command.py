@@ -8,19 +8,13 @@ from functools import partial
 
 from nimble_worker.cli.main import main
 from nimble_worker.core.result import NoulAnswer
-from nimble_worker.worker import loaded_model, pipeline
+from nimble_worker.worker import loaded_model, pipeline, pipelines
 from tests.rigs.fakes import FakePipeline
 
 
 class FailingPipeline(FakePipeline):
     def __init__(self, *_, **__):
         super().__init__("failing", threading.Event())
-
-    def warm_up(self):
-        pass
-
-    def require_answers(self):
-        pass
 
     def _score(self, job):
         result = super()._score(job)
@@ -31,6 +25,7 @@ class FailingPipeline(FakePipeline):
 
 if __name__ == "__main__":
     pipeline.Pipeline = FailingPipeline
+    pipelines.open_pipelines = lambda *_, **__: pipelines.Pipelines.of(FailingPipeline())
     loaded_model.WatchdogTiming = partial(
         loaded_model.WatchdogTiming, tick=0.02, hung_after=1, canary_interval=0.05
     )

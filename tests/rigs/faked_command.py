@@ -10,14 +10,15 @@ from functools import partial
 
 from nimble_worker.agent import timing
 from nimble_worker.cli import agent, main
+from nimble_worker.worker.pipelines import Pipelines
 from tests.rigs.fakes import FakePipeline
 
 
-def load(settings, choice, report):
+def load(settings, pool, choice, report):
     never = threading.Event()
     if choice.name == "/stuck":
         never.wait()
-    return FakePipeline(choice.name, never)
+    return Pipelines.of(FakePipeline(choice.name, never))
 
 
 if __name__ == "__main__":

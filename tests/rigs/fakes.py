@@ -16,6 +16,8 @@ from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.worker.canary import CANARY
 from nimble_worker.worker.observer import Observer
+from nimble_worker.worker.pipelines import Pipelines
+from nimble_worker.worker.router import ModelPool
 from nimble_worker.worker.ticket import Ticket
 
 PATIENCE = 30
@@ -46,7 +48,7 @@ def eventually(probe, seconds=PATIENCE):
 class FakePipeline:
     """Counts a character as a token. A state that starts with "hold" runs until `release`."""
 
-    jobs_per_run, questions = 1, ()
+    jobs_per_run, questions, is_task = 1, (), False
 
     lanes, canary = 2, CANARY
 
@@ -152,7 +154,7 @@ class FakeWorker:
         timing = replace(BRISK, **timing)
         self.agent = Agent(
             Endpoint.at(management_addr) if isinstance(management_addr, str) else management_addr,
-            load=LocalLoader(self._load, timing, self.observer),
+            load=LocalLoader(self._load, ModelPool(timing, self.observer), timing),
             model=ModelChoice(model),
             slots=slots,
             name="tester",
@@ -187,4 +189,4 @@ class FakeWorker:
         if hook := self.before_load.get(choice.name):
             hook(report)
         self.pipelines.append((self._make_pipeline or FakePipeline)(choice.name, self.release))
-        return self.pipeline
+        return Pipelines.of(self.pipeline)

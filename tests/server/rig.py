@@ -16,7 +16,8 @@ from nimble_worker.core.result import Fingerprint, Result, Usage
 from nimble_worker.core.settings import Settings
 from nimble_worker.server.server import Server
 from nimble_worker.worker.canary import CANARY
-from nimble_worker.worker.loaded_model import LoadedModel
+from nimble_worker.worker.pipelines import Pipelines
+from nimble_worker.worker.router import ModelPool
 from nimble_worker.worker.ticket import Ticket
 
 PATIENCE = 60
@@ -48,7 +49,7 @@ def eventually(probe):
 class FakePipeline:
     """An option's logit is its position. A state that starts with "hold" waits for `release`."""
 
-    jobs_per_run, questions = 1, ()
+    jobs_per_run, questions, is_task = 1, (), False
 
     name, lanes, canary = "fake", 1, CANARY
     fingerprint = Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "fake"))
@@ -89,7 +90,8 @@ class FakePipeline:
 class Running:
     def __init__(self, load, **settings):
         async def open_scorer():
-            return await LoadedModel(await asyncio.to_thread(load)).start()
+            loaded = await asyncio.to_thread(load)
+            return await ModelPool().start(loaded if isinstance(loaded, Pipelines) else Pipelines.of(loaded))
 
         self.server = Server(open_scorer, Settings(addr="127.0.0.1:0", **settings))
         self.url = self.server.url

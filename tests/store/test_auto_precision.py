@@ -89,9 +89,7 @@ def test_fitting_again_keeps_the_precision_of_the_calibration_in_use(tiny_t5, tm
     assert json.loads(fit.read_text())["model"]["precision"] == "int8"
 
 
-def test_pull_warns_of_a_calibration_that_is_not_there_yet(tiny_t5, tmp_path):
-    done = run_command("pull", "--model", tiny_t5, "--calibration", tmp_path / "later.json")
-    assert (done.returncode, "give --precision" in done.stderr) == (0, True)
+def test_a_calibration_that_is_not_there_is_refused(tiny_t5, tmp_path):
     with pytest.raises(SettingsError, match=r"later\.json"):
         Classifier(tiny_t5, calibration=tmp_path / "later.json")
 

@@ -147,7 +147,7 @@ def test_damage_and_edits_are_refused_but_a_threshold_may_be_added(train):
         ('"format": 1', '"format": 2', "has the format 2, and this release reads 1"),
         ('"format": 1', '"format": 1, "later": 1', "later"),
         ('"billing"', '"sales"', "not those that were trained"),
-        ("embedding-1", "embedding-0", "trained with the layout embedding-0"),
+        ("embedding-1", "embedding-0", "made with the layout embedding-0"),
     ]:
         path.write_text(text.replace(old, new))
         with pytest.raises(ModelError, match=message):
@@ -173,7 +173,7 @@ def test_a_changed_encoder_is_refused_and_a_pulled_copy_needs_none(train, cli, e
     with pytest.raises(ModelError, match="has changed since"):
         result_of("routing")
     shutil.rmtree(own)
-    with pytest.raises(ModelError, match="needs its encoder in"):
+    with pytest.raises(ModelError, match="needs its model in"):
         result_of("routing")
     assert result_of(shutil.move("carried", "moved") + "/routing", cache_dir="empty") == before
 

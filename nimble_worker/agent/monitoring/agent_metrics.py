@@ -1,7 +1,7 @@
 """What an agent's /metrics shows. No label holds anything that a client wrote."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from prometheus_client import Counter, Histogram, generate_latest
@@ -48,8 +48,8 @@ class AgentMetrics(Observer):
         self._health = AgentHealth()
         registry.register(self)
 
-    def model_started(self, model: ModelInfo) -> None:
-        self._answers.watch_own_questions(model)
+    def now_serving(self, models: Sequence[ModelInfo]) -> None:
+        self._answers.watch_own_questions(models[0])
 
     def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
         self._busy.open(ticket, lanes)
@@ -80,8 +80,8 @@ class AgentMetrics(Observer):
         model = gauge(
             "nimble_model_info", "The loaded model.", labels=["model", "fingerprint", "precision", "device"]
         )
-        if health.model and (own := health.fingerprint):
-            model.add_metric([health.model, own.id, own.precision, own.device], 1)
+        for own in dict.fromkeys(task.fingerprint for task in health.tasks):
+            model.add_metric([health.model or "", own.id, own.precision, own.device], 1)
         yield model
 
     def _scored(self, job: Job, ticket: Ticket) -> None:
