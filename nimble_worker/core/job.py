@@ -1,7 +1,7 @@
 """A job: a state and its typed questions, checked once, on its way in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, starmap
 from typing import Any, Literal
 
@@ -54,6 +54,14 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """Leave to cut the state at `side` until each prompt has at most `tokens`; None is the model's limit."""
+
+    side: Literal["left", "right"] = "right"
+    tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """Without `questions` it asks the model's own. Only then has it a `threshold`, which outranks theirs."""
 
@@ -67,6 +75,7 @@ class Job:
     pin: str | None = None
     max_prompt_tokens: int | None = None
     threshold: float | None = None
+    truncation: Truncation | None = None
 
     def with_threshold(self, default: float | None) -> "Job":
         """`default` is for the questions to which the job gives none."""
@@ -81,6 +90,8 @@ class Job:
         document: dict[str, Any] = {"model": self.model, "state": self.state, **asked, "logits": self.logits}
         if self.threshold is not None:
             document["threshold"] = self.threshold
+        if self.truncation is not None:
+            document["truncation"] = asdict(self.truncation)
         listed = [image.to_base64() for image in self.images if image.placeholder is None]
         assets = {
             image.placeholder: {"type": "image", "data_base64": image.to_base64()}
@@ -153,7 +164,10 @@ def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) 
     job = job_schema.Job.checked(document, beside)
     images = within_limits(chain(beside, _images(job, parts)))
     threshold = None if job.questions else job.threshold
-    return Job(job.state, _questions(job), job.model, bool(job.logits), images, threshold=threshold)
+    cut = job.truncation and Truncation(job.truncation.side, job.truncation.tokens)
+    return Job(
+        job.state, _questions(job), job.model, bool(job.logits), images, threshold=threshold, truncation=cut
+    )
 
 
 def _questions(document: job_schema.Job | job_schema.QuestionSet) -> tuple[Question, ...]:

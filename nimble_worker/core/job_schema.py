@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     PlainValidator,
     StrictBool,
+    StrictInt,
     TypeAdapter,
     ValidationInfo,
     field_validator,
@@ -98,7 +99,14 @@ class ChoiceQuestion(_Question):
     @field_validator("criteria", mode="before", json_schema_input_type=_Labels | _LabelList)
     @classmethod
     def _listed(cls, labels: object) -> object:
-        return dict.fromkeys(_LABEL_LIST.validate_python(labels)) if isinstance(labels, list) else labels
+        if not isinstance(labels, list):
+            return labels
+        listed: dict[str, None] = {}
+        for index, label in enumerate(_LABEL_LIST.validate_python(labels)):
+            if label in listed:
+                raise InvalidJobError((index,), f"repeats the label {label[:48]!r}")
+            listed[label] = None
+        return listed
 
     def options(self) -> dict[str, Any]:
         return self.criteria
@@ -178,6 +186,17 @@ class Asset(Document):
     )
 
 
+class Truncation(Document):
+    """Cuts a state that is too long, where the job would be refused. The result then has a warning."""
+
+    expected = 'an object such as {"side": "right"}'
+
+    side: Literal["left", "right"] = Field("right", description="The end that is cut.")
+    tokens: Annotated[StrictInt, Field(ge=1)] | None = Field(
+        None, description="The most in a prompt, if that is less than the model's limit."
+    )
+
+
 _Assets = Annotated[dict[Annotated[str, rule(_has_text, "has a blank placeholder")], Asset], _FAIL_FAST]
 _STATE_OR_IMAGES: list[Any] = [
     {"required": ["state"], "properties": {"state": {"type": ["string", "object", "array"], "minLength": 1}}},
@@ -219,6 +238,7 @@ class Job(Document, json_schema_extra={"anyOf": _STATE_OR_IMAGES, "examples": [_
         None, description="Needed, unless the model has its own, which /v1/models then lists."
     )
     threshold: SharedThreshold = None
+    truncation: Truncation | None = None
 
     @field_validator("state", mode="plain", json_schema_input_type=_Content | None)
     @classmethod

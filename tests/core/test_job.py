@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nimble_worker.core import job_schema
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.job import job_from, parse_job
+from nimble_worker.core.job import Truncation, job_from, parse_job
 
 NOUL = '{"q": {"type": "noul", "instructions": "So?"}}'
 
@@ -57,6 +57,15 @@ def with_question(**question):
             "did you mean instructions",
         ),
         (with_question(type="noul", Question="So?"), "questions.q.Question", "did you mean instructions"),
+        (
+            with_question(type="choice", criteria=["a", "b", "a"]),
+            "questions.q.criteria[2]",
+            "repeats the label 'a'",
+        ),
+        ('{"state": "a", "truncation": true}', "truncation", "not a boolean"),
+        ('{"state": "a", "truncation": {"side": "top"}}', "truncation.side", '"left" or "right"'),
+        ('{"state": "a", "truncation": {"tokens": 0}}', "truncation.tokens", "greater than or equal to 1"),
+        ('{"state": "a", "truncation": {"tokens": "9"}}', "truncation.tokens", "integer"),
         (with_question(type="choice", options=["a"]), "questions.q.options", "did you mean criteria"),
         (with_question(type="choice"), "questions.q.criteria", "missing"),
         (with_question(type="choice", criteria={}), "questions.q.criteria", "0 options"),
@@ -120,7 +129,7 @@ def test_a_job_is_unmoved_by_later_changes_to_its_document():
 
 
 def test_order_is_kept_and_unknown_fields_are_ignored():
-    questions = {"z": {"type": "choice", "criteria": ["10", "2", "10", "b"], "x": 1}, "a": {"type": "noul"}}
+    questions = {"z": {"type": "choice", "criteria": ["10", "2", "b"], "x": 1}, "a": {"type": "noul"}}
     job = job_from({"state": {}, "questions": questions, "trace": 1})
     assert [(q.id, [o.key for o in q.options]) for q in job.questions] == [
         ("z", ["10", "2", "b"]),
@@ -149,3 +158,14 @@ def test_any_document_is_refused_cleanly_or_survives_a_round_trip(instructions, 
         refused = "questions.q"
         assert parse_job(json.dumps(job.to_document())) == job
     assert refused.startswith("questions.q")
+
+
+@pytest.mark.parametrize(
+    ("given", "truncation"),
+    [(None, None), ({}, Truncation("right", None)), ({"side": "left", "tokens": 9}, Truncation("left", 9))],
+)
+def test_a_truncation_survives_the_jobs_document_and_is_written_only_when_set(given, truncation):
+    document = job_from({"state": "a", "truncation": given}).to_document()
+
+    assert parse_job(json.dumps(document)).truncation == truncation
+    assert ("truncation" in document) == (truncation is not None)
