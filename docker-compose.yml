@@ -18,6 +18,7 @@ x-worker-environment: &worker-environment
   NIMBLE_QUESTIONS:
   NIMBLE_ALLOW_MODEL:
   HF_TOKEN:
+  HF_ENDPOINT:
   HF_HUB_OFFLINE:
 
 x-worker: &worker
@@ -28,6 +29,7 @@ x-worker: &worker
   tmpfs: [/tmp]
   volumes:
     - models:/models
+    - ./catalogues:/catalogues:ro
     - ./agent_config:/etc/nimble:ro
   networks:
     default:

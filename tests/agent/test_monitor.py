@@ -49,11 +49,13 @@ def started_at(moment):
     return ticket
 
 
-def answer(monitor, questions, answers):
+def answer(monitor, questions, answers, task="m"):
     ticket = started_at(1.0)
-    monitor.observer.job_submitted(job_from({"state": "secret", "questions": questions}), ticket, 1)
+    monitor.observer.job_submitted(
+        job_from({"model": task, "state": "secret", "questions": questions}), ticket, 1
+    )
     ticket.set_result(
-        Result(model="m", answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
+        Result(model=task, answers=answers, usage=Usage(input_tokens=1), fingerprint=FINGERPRINT)
     )
 
 
@@ -162,10 +164,35 @@ def test_a_models_own_answers_are_counted_within_a_bound_and_leave_with_it():
     )
     for unfamiliar in (True, False, False):
         both = dict.fromkeys(("urgent", "other"), NoulAnswer(noul=0.75, unfamiliar=unfamiliar))
-        answer(monitor, None, both)
+        answer(monitor, None, both, "new")
     found = scrape(monitor)
     assert {key[1:]: count for key, count in found.items() if key[0] == "nimble_answers_total"} == {
         ("false", "urgent", "model:new"): 0,
         ("true", "urgent", "model:new"): 3,
     }
-    assert [found["nimble_trained_inputs_total", value] for value in ("true", "false")] == [1, 2]
+    assert [found["nimble_trained_inputs_total", "new", value] for value in ("true", "false")] == [1, 2]
+
+
+def test_a_catalogues_tasks_are_counted_apart_and_one_that_leaves_takes_its_series():
+    monitor, own = monitor_with(), questions_from(ROUTING)[1:]
+    tasks = [ModelInfo(name, FINGERPRINT, questions=own, is_default=False) for name in ("a", "b", "gone")]
+    monitor.observer.now_serving(tasks)
+    answer(monitor, None, {"urgent": NoulAnswer(noul=1, review=True)}, "a")
+    monitor.observer.now_serving(tasks[:2])
+    for task in ("a", "b", "gone", "secret"):
+        answer(monitor, None, {"urgent": NoulAnswer(noul=1)}, task)
+    monitor.observer.job_submitted(job_from({"model": "b", "state": "x"}), failed := Ticket(), 1)
+    failed.set_exception(RuntimeError())
+    found = scrape(monitor, AgentHealth(model="/tasks", tasks=tasks[:2]))
+    assert {
+        key[1:]: count for key, count in found.items() if key[0] == "nimble_task_jobs_total" and count
+    } == {
+        ("ok", "a"): 2,
+        ("ok", "b"): 1,
+        ("failed", "b"): 1,
+    }
+    assert [found["nimble_task_answers_total", "true", task] for task in "ab"] == [1, 0]
+    assert [found["nimble_answers_total", "true", "urgent", f"model:{task}"] for task in "ab"] == [2, 1]
+    assert sum(key[0] == "nimble_model_info" for key in found) == 1
+    assert "gone" not in str(found)
+    assert "secret" not in str(found)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import closing
 
 import pytest
@@ -15,7 +16,7 @@ from tests.rigs.fakes import eventually
 pytestmark = pytest.mark.deploy
 
 DASHBOARD = json.loads((DEPLOY / "grafana" / "dashboards" / "fleet.json").read_text())
-VARIABLES = {"$__rate_interval": "1m", "$question_set": "sentiment", "$question": "sentiment"}
+VARIABLES = {"$task": ".+", "$__rate_interval": "1m", "$question_set": "sentiment", "$question": "sentiment"}
 SELECTOR = re.compile(r"\b(?:nimble[_:]|paddler_|process_|up\b)[\w:]*(?:\{.*?\})?")
 
 
@@ -107,6 +108,7 @@ def test_the_dashboards_menus_list_the_watched_questions(watched):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
         menus[variable["name"]] = watched.prometheus(f"label/{label}/values", **{"match[]": selector})
     assert menus == {
+        "task": ["tiny-llama", "tiny-qwen"],
         "question_set": ["moderation", "sentiment", "triage"],
         "question": ["sentiment"],
     }
@@ -155,3 +157,20 @@ def test_the_manual_lists_every_metric_of_a_worker(watched):
     manual = (ROOT / "docs" / "operations.md").read_text()
     exposition = watched.http.get(f"http://{watched.address('worker', 8071)}/metrics").text
     assert set(re.findall(r"# TYPE (nimble_\w+)", exposition)) == set(re.findall(r"`(nimble_\w+)", manual))
+
+
+def test_a_catalogue_reaches_the_workers_through_its_mount(watched, catalogue):
+    folder = shutil.copytree(catalogue, watched.mount("/catalogues") / "v1")
+    assert "/catalogues" in watched.named("worker")[0].container.mounts
+    url = f"http://{watched.address('paddler', 8060)}/api/v1/balancer_desired_state"
+    state = watched.http.get(url).json() | {"model": {"LocalToAgent": str(folder)}}
+    watched.http.put(url, json=state).raise_for_status()
+    eventually(lambda: watched.values('count(nimble_task_info{task="routing"})') == [2], PATIENCE)
+    job = {"model": "routing", "state": "Where is my parcel?"}
+    assert watched.http.post(f"http://{watched.address('gateway', 8070)}/v1/systemone", json=job).is_success
+    eventually(lambda: watched.values('sum(nimble_trained_inputs_total{task="routing"})') == [1], PATIENCE)
+
+
+def test_a_mirror_reaches_the_workers():
+    mirror = "http://mirror.example"
+    assert compose(HF_ENDPOINT=mirror)["worker"]["environment"]["HF_ENDPOINT"] == mirror

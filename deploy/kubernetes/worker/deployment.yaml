@@ -41,7 +41,7 @@ spec:
             - {name: NIMBLE_MANAGEMENT_ADDR, value: "paddler:8060"}
             - {name: NIMBLE_MODEL, value: nimble}
             - {name: NIMBLE_DEVICE, value: cuda}
-            - {name: NIMBLE_ALLOW_MODEL, value: "bespokelabs/*,/models/*"}
+            - {name: NIMBLE_ALLOW_MODEL, value: "bespokelabs/*,/models/*,/models/catalogues/*"}
             - {name: NIMBLE_WATCH_QUESTIONS, value: "triage,moderation,sentiment"}
             - {name: NIMBLE_JOB_DEADLINE_SECONDS, value: "60"}
             - {name: NIMBLE_DRAIN_GRACE_SECONDS, value: "25"}
@@ -49,7 +49,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           envFrom:
-            - secretRef: {name: hugging-face, optional: true} # HF_TOKEN, for a private model
+            - secretRef: {name: hugging-face, optional: true} # HF_TOKEN for a private model, HF_ENDPOINT for a mirror
           ports:
             - {name: metrics, containerPort: 8071}
           # /health is 200 while the model downloads and loads, so no probe cuts a first start short.

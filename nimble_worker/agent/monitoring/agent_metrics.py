@@ -10,8 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from nimble_worker.agent.health import AgentHealth
 from nimble_worker.agent.monitoring.answer_metrics import AnswerMetrics, QuestionSets
 from nimble_worker.agent.monitoring.busy_time import BusyTime
+from nimble_worker.agent.monitoring.task_metrics import TaskMetrics
 from nimble_worker.core.job import Job
 from nimble_worker.core.scorer import ModelInfo
+from nimble_worker.core.task_names import fingerprint_id
 from nimble_worker.server.metrics import SECONDS, JobCounts, new_registry
 from nimble_worker.worker.observer import Event, Observer
 from nimble_worker.worker.ticket import Ticket
@@ -44,12 +46,14 @@ class AgentMetrics(Observer):
             "load_failed": loads.labels("failed"),
         }
         self._answers = AnswerMetrics(sets, registry)
+        self._tasks = TaskMetrics(registry)
         self._busy = BusyTime()
         self._health = AgentHealth()
         registry.register(self)
 
     def now_serving(self, models: Sequence[ModelInfo]) -> None:
-        self._answers.watch_own_questions(models[0])
+        self._answers.watch_own_questions(models)
+        self._tasks.now_serving(models)
 
     def job_submitted(self, job: Job, ticket: Ticket, lanes: int) -> None:
         self._busy.open(ticket, lanes)
@@ -80,14 +84,17 @@ class AgentMetrics(Observer):
         model = gauge(
             "nimble_model_info", "The loaded model.", labels=["model", "fingerprint", "precision", "device"]
         )
-        for own in dict.fromkeys(task.fingerprint for task in health.tasks):
-            model.add_metric([health.model or "", own.id, own.precision, own.device], 1)
+        if health.model and health.tasks:
+            precisions = ", ".join(sorted({task.fingerprint.precision for task in health.tasks}))
+            devices = ", ".join(sorted({task.fingerprint.device for task in health.tasks}))
+            model.add_metric([health.model, fingerprint_id(health.tasks), precisions, devices], 1)
         yield model
 
     def _scored(self, job: Job, ticket: Ticket) -> None:
         """On the pipeline's thread."""
         now = time.monotonic()
         self._busy.close(ticket, now)
+        self._tasks.count(job, ticket, now)
         if ticket.is_answered and ticket.run_started_at:
             self._answers.count(job, ticket.result())
             self._computed.inc(ticket.tokens)

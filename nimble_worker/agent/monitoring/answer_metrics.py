@@ -11,13 +11,13 @@ from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.job import Job, Question
 from nimble_worker.core.logs import log
 from nimble_worker.core.question_sets import load_questions
-from nimble_worker.core.result import Fingerprint, Result
+from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import ModelInfo
 
 QuestionSets = Mapping[str, Sequence[Question]]
 
 _MOST_SERIES = 2000
-# Lower, as nobody asked for these.
+# For each task. Lower, as nobody asked for these.
 _MOST_OWN_SERIES = 256
 _CONFIDENCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
@@ -50,13 +50,6 @@ class AnswerMetrics:
         self._for_review = Counter(
             "nimble_answers_for_review", "Answers that are marked for review.", registry=registry
         )
-        inputs = Counter(
-            "nimble_trained_inputs",
-            "Jobs that a trained task answered, by whether they were unlike its training rows.",
-            ["unfamiliar"],
-            registry=registry,
-        )
-        self._inputs = {True: inputs.labels("true"), False: inputs.labels("false")}
         self._answers = Counter(
             "nimble_answers",
             "Answers to the watched question sets, by their likeliest option.",
@@ -64,26 +57,30 @@ class AnswerMetrics:
             registry=registry,
         )
         self._confidences = {kind: confidence.labels(kind) for kind in ("noul", "choice", "score")}
-        # The latest model, its set's label, and its series by question and answer.
-        self._own: tuple[Fingerprint | None, str, dict[tuple[str, str], Counter]] = None, "", {}
+        # For each task that is served, its series by question and answer.
+        self._own: dict[str, dict[tuple[str, str], Counter]] = {}
         for label, questions in sets.items():
             for question in questions:
                 for option in question.options:
                     self._answers.labels(label, question.id, option.key)
 
-    def watch_own_questions(self, model: ModelInfo) -> None:
-        """In place of the last model's, so that swaps add no series."""
-        label, series, left_out = f"model:{model.name}", dict[tuple[str, str], Counter](), 0
-        for question in model.questions:
-            if len(series) + len(question.options) > _MOST_OWN_SERIES:
-                left_out += 1
-                continue
-            for option in question.options:
-                series[question.id, option.key] = self._answers.labels(label, question.id, option.key)
-        (_, old_label, old_series), self._own = self._own, (model.fingerprint, label, series)
-        for key in old_series:
-            if old_label != label or key not in series:
-                self._answers.remove(old_label, *key)
+    def watch_own_questions(self, tasks: Sequence[ModelInfo]) -> None:
+        """In place of those before, so that swaps add no series."""
+        own, left_out = dict[str, dict[tuple[str, str], Counter]](), 0
+        for task in tasks:
+            room = min(_MOST_OWN_SERIES, _MOST_SERIES - sum(map(len, own.values())))
+            series = own[task.name] = {}
+            for question in task.questions:
+                if len(series) + len(question.options) > room:
+                    left_out += 1
+                    continue
+                for option in question.options:
+                    key = question.id, option.key
+                    series[key] = self._answers.labels(f"model:{task.name}", *key)
+        earlier, self._own = self._own, own
+        for name, series in earlier.items():
+            for key in series.keys() - own.get(name, {}).keys():
+                self._answers.remove(f"model:{name}", *key)
         if left_out:
             log.warning(
                 "some answers are not counted by option", questions=left_out, most_options=_MOST_OWN_SERIES
@@ -92,18 +89,12 @@ class AnswerMetrics:
     def count(self, job: Job, result: Result) -> None:
         asked = _as_asked(job.questions) if self._sets else None
         labels = [label for label, questions in self._sets.items() if questions == asked]
-        fingerprint, _, own = self._own
-        if (is_unfamiliar := next(iter(result.answers.values())).unfamiliar) is not None:
-            self._inputs[is_unfamiliar].inc()
+        own = self._own.get(result.model)
         for question_id, answer in result.answers.items():
             self._confidences[answer.type].observe(confidence_of(answer))
             if answer.review:
                 self._for_review.inc()
-            if (
-                own
-                and result.fingerprint == fingerprint
-                and (series := own.get((question_id, likeliest(answer))))
-            ):
+            if own and (series := own.get((question_id, likeliest(answer)))):
                 series.inc()
             for label in labels:
                 self._answers.labels(label, question_id, likeliest(answer)).inc()
