@@ -1,8 +1,8 @@
 """The seam between what receives jobs and what answers them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from nimble_worker.core.job import Job, Question
 from nimble_worker.core.result import Fingerprint, Result
@@ -60,3 +60,15 @@ class Scorer(Protocol):
 
     async def close(self) -> None:
         """Finish the accepted jobs, then free what it holds."""
+
+
+@runtime_checkable
+class LocalModels(Protocol):
+    """A scorer whose models each have lanes of their own, so that a job need wait only for its model."""
+
+    @property
+    def capacities(self) -> Mapping[str, int]:
+        """By each model's key, how many calls of `score` keep it busy."""
+
+    def model_of(self, task: str | None) -> str:
+        """The key of the model that a job's `model` leads to. Raises InvalidJobError."""

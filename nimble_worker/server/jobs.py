@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from nimble_worker.core.errors import DeadlineError, InvalidJobError, UnavailableError
+from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, UnavailableError
 from nimble_worker.core.job import Job, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, Scorer
 from nimble_worker.server.admission import Admission
 from nimble_worker.server.bodies import LARGE_BODY_BYTES, Body, BodyMemory, Hold, read_body
 from nimble_worker.server.errors import RequestError
-from nimble_worker.server.metrics import Metrics
+from nimble_worker.server.metrics import Metrics, Tally
 from nimble_worker.server.multipart import multipart_job
 
 FINGERPRINT_HEADER = "X-Nimble-Fingerprint"
@@ -33,8 +33,16 @@ class Call:
     explain: Callable[[InvalidJobError], InvalidJobError] = lambda refusal: refusal
 
 
+@dataclass(frozen=True)
+class ManyCall:
+    """`encode` gets each job's result or error, in order. An error in place of a job passes through."""
+
+    jobs: Sequence[Job | NimbleError]
+    encode: Callable[[Sequence[Result | NimbleError]], Response]
+
+
 # Given a body that is no longer compressed.
-Decode = Callable[[Body], Call]
+Decode = Callable[[Body], Call | ManyCall]
 
 
 def system_one_call(body: Body) -> Call:
@@ -56,32 +64,79 @@ class Jobs:
         return await self.scorer.health() if self.scorer else Health(obstacle="the model is still loading")
 
     async def respond(self, request: Request, decode: Decode) -> Response:
-        with self.metrics.job(), self._admission.place(), self._memory.share() as hold:
+        with self.metrics.request() as tally, self._admission.place(), self._memory.share() as hold:
             pinned = _pinned(request)
             body = await read_body(request, hold)
-            return await _while_connected(request, self._answer(body, hold, decode, pinned))
+            return await _while_connected(request, self._answer(body, hold, decode, pinned, tally))
 
-    async def _answer(self, body: Body, hold: Hold, decode: Decode, pinned: str | None) -> Response:
+    async def _answer(
+        self, body: Body, hold: Hold, decode: Decode, pinned: str | None, tally: Tally
+    ) -> Response:
+        call: Call | ManyCall | None = None
+        answered: dict[int, Result | NimbleError] = {}
+
+        def settle(index: int, outcome: Result | NimbleError) -> None:
+            answered[index] = outcome
+            tally.settle(outcome)
+
         try:
             async with asyncio.timeout(self._deadline_seconds):
                 call = await self._decoded(body, hold, decode)
-                if self.scorer is None:
-                    raise UnavailableError("the model is still loading; /ready says when it can answer")
-                async with self._admission.turn():
-                    try:
-                        result = await self.scorer.score(replace(call.job, pin=pinned))
-                    except InvalidJobError as refusal:
-                        raise call.explain(refusal) from None
+                jobs = [call.job] if isinstance(call, Call) else call.jobs
+                tally.open = len(jobs)
+                await self._score_all(jobs, pinned, settle)
         except TimeoutError:
-            raise DeadlineError(
-                f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
-            ) from None
-        response = await asyncio.to_thread(call.encode, result)
-        response.headers[FINGERPRINT_HEADER] = result.fingerprint.id
-        self.metrics.input_tokens.inc(result.usage.input_tokens)
+            if call is None:
+                raise self._late() from None
+        outcomes = [answered[index] if index in answered else self._late() for index in range(len(jobs))]
+        tally.rest = DeadlineError.code
+        if isinstance(call, ManyCall):
+            response = await asyncio.to_thread(call.encode, outcomes)
+        elif isinstance(outcome := outcomes[0], Result):
+            response = await asyncio.to_thread(call.encode, outcome)
+        else:
+            raise call.explain(outcome) if isinstance(outcome, InvalidJobError) else outcome
+        if len(ids := {each.fingerprint.id for each in outcomes if isinstance(each, Result)}) == 1:
+            response.headers[FINGERPRINT_HEADER] = ids.pop()
         return response
 
-    async def _decoded(self, body: Body, hold: Hold, decode: Decode) -> Call:
+    async def _score_all(
+        self,
+        jobs: Sequence[Job | NimbleError],
+        pinned: str | None,
+        settle: Callable[[int, Result | NimbleError], None],
+    ) -> None:
+        """Only one of the jobs stands in line at a time, so requests take turns."""
+        if (scorer := self.scorer) is None:
+            raise UnavailableError("the model is still loading; /ready says when it can answer")
+
+        async def score(index: int, job: Job, called: asyncio.Event) -> None:
+            try:
+                async with self._admission.turn():
+                    called.set()
+                    settle(index, await scorer.score(replace(job, pin=pinned)))
+            except NimbleError as error:
+                settle(index, error)
+
+        scoring = []
+        try:
+            for index, job in enumerate(jobs):
+                if isinstance(job, NimbleError):
+                    settle(index, job)
+                else:
+                    scoring.append(asyncio.create_task(score(index, job, called := asyncio.Event())))
+                    await called.wait()
+            await asyncio.gather(*scoring)
+        finally:
+            for task in scoring:
+                task.cancel()
+
+    def _late(self) -> DeadlineError:
+        return DeadlineError(
+            f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
+        )
+
+    async def _decoded(self, body: Body, hold: Hold, decode: Decode) -> Call | ManyCall:
         """A large body can take seconds to check, so those wait for one thread and leave the rest free."""
         if body.encoding != "identity":
             body = replace(body, data=await asyncio.to_thread(body.decompressed), encoding="identity")

@@ -16,6 +16,7 @@ from prometheus_client import (
 from starlette.requests import ClientDisconnect
 
 from nimble_worker.core.errors import NimbleError
+from nimble_worker.core.result import Result
 from nimble_worker.server.admission import Admission
 from nimble_worker.server.errors import STATUSES
 
@@ -54,7 +55,7 @@ class Metrics:
     def __init__(self, admission: Admission) -> None:
         self._registry = registry = new_registry()
         self._jobs = JobCounts((code for code in STATUSES if code not in _NOT_JOBS), registry)
-        self.input_tokens = Counter("nimble_input_tokens", "Tokens in answered jobs.", registry=registry)
+        self._input_tokens = Counter("nimble_input_tokens", "Tokens in answered jobs.", registry=registry)
         Gauge("nimble_jobs_in_flight", "Jobs arriving, waiting or running.", registry=registry).set_function(
             lambda: admission.admitted
         )
@@ -63,20 +64,35 @@ class Metrics:
         ).set_function(lambda: admission.limit)
 
     @contextmanager
-    def job(self) -> Iterator[None]:
-        started, outcome = time.perf_counter(), "internal_error"
+    def request(self) -> Iterator["Tally"]:
+        tally = Tally(self._jobs, self._input_tokens)
         try:
-            yield
+            yield tally
         except ClientDisconnect:
-            outcome = "cancelled"
+            tally.rest = "cancelled"
             raise
         except NimbleError as error:
-            outcome = error.code
+            tally.rest = error.code
             raise
-        else:
-            outcome = "ok"
         finally:
-            self._jobs.count(outcome, time.perf_counter() - started)
+            for _ in range(tally.open):
+                self._jobs.count(tally.rest, 0)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
+
+
+class Tally:
+    """Counts a request's jobs. Those still `open` when it ends count as `rest`."""
+
+    def __init__(self, jobs: JobCounts, input_tokens: Counter) -> None:
+        self._jobs, self._input_tokens, self._arrived = jobs, input_tokens, time.perf_counter()
+        self.open, self.rest = 1, "internal_error"
+
+    def settle(self, outcome: Result | NimbleError) -> None:
+        self.open -= 1
+        if isinstance(outcome, Result):
+            self._input_tokens.inc(outcome.usage.input_tokens)
+        self._jobs.count(
+            "ok" if isinstance(outcome, Result) else outcome.code, time.perf_counter() - self._arrived
+        )

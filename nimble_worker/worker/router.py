@@ -37,10 +37,14 @@ class Router:
         tasks: list[ModelInfo],
         pool: "ModelPool",
     ) -> None:
-        self.capacity = sum(model.capacity for model in models.values())
+        self.capacities = {key: model.capacity for key, model in models.items()}
+        self.capacity = sum(self.capacities.values())
         self._pipelines, self._models, self._tasks, self._pool = pipelines, models, tasks, pool
         self._open_jobs, self._is_closed = 0, False
         self._all_ended = Changes()
+
+    def model_of(self, task: str | None) -> str:
+        return self._pipelines.keys[self._pipelines.task_for(task)]
 
     async def score(self, job: Job) -> Result:
         if self._is_closed:
