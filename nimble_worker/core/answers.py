@@ -18,7 +18,8 @@ def answer_job(
         if not all(map(math.isfinite, row)):
             raise ScoringError(
                 f"the model gave a NaN or infinite logit for question {number}: "
-                "its weights are damaged, or this job overflows the precision in use"
+                "its device or weights are damaged, or this job overflows the precision in use",
+                retryable=True,
             )
     rows = zip(job.questions, logits, calibration.probabilities(job.questions, logits), strict=True)
     return {question.id: _answer(job, question, row, shares, is_unfamiliar) for question, row, shares in rows}

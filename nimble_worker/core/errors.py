@@ -6,6 +6,7 @@ NimbleError
 │   ├── PromptTooLongError
 │   └── QuarantinedError
 ├── ScoringError            this job failed on the device
+│   └── OverdueError
 ├── DeadlineError           send it again
 ├── UnavailableError        send it again
 │   └── OverloadedError
@@ -80,6 +81,16 @@ class ScoringError(NimbleError):
     def __init__(self, message: str, *, retryable: bool = False) -> None:
         super().__init__(message)
         self.retryable = retryable
+
+
+class OverdueError(ScoringError):
+    """This job's own run took far too long, or hung. Its code is its parent's, which older clients know."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, retryable=True)
+
+    def to_document(self) -> dict[str, Any]:
+        return {"error": {**super().to_document()["error"], "overdue": True}}
 
 
 class DeadlineError(NimbleError):

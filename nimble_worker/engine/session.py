@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nimble_worker.core.errors import ScoringError, UnavailableError
 from nimble_worker.engine.shared_weights import SharedWeights
+from nimble_worker.prompts.plan import Tree
 
 Tensor: TypeAlias = ort.OrtValue
 Feed = Mapping[str, NDArray[Any]]
@@ -26,6 +27,8 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.options = ort.RunOptions()
+        # The trees on the device now, if the runner tells. They show whose job a hang is.
+        self.running: Sequence[Tree] = ()
 
     @classmethod
     def for_trial(cls) -> "Interrupt":

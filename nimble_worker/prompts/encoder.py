@@ -106,6 +106,7 @@ def _unit(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
     if not 0 < lengths.min() <= lengths.max() < np.inf:
         raise ScoringError(
             "the model gave an embedding that is zero, NaN or infinite: "
-            "its weights are damaged, or this job overflows the precision in use"
+            "its device or weights are damaged, or this job overflows the precision in use",
+            retryable=True,
         )
     return vectors / lengths

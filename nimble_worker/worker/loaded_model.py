@@ -15,6 +15,7 @@ from nimble_worker.core.errors import (
     InvalidJobError,
     ModelError,
     NimbleError,
+    OverdueError,
     ScoringError,
     UnavailableError,
 )
@@ -40,6 +41,7 @@ class _OpenJob:
     answer: asyncio.Future[Result]
     # What its caller is told, if it is ended from here.
     error: NimbleError | None = None
+    run_started_at: float | None = None
 
     def end(self, error: NimbleError) -> None:
         """Cancelling drops a job that waits, and interrupts one that runs."""
@@ -165,9 +167,13 @@ class LoadedModel:
 
     def _update(self, run: Run) -> None:
         """Tell the watchdog how far a job has come. A cancelled one stays open until its run stops."""
-        ticket, answer = self._open[run].ticket, self._open[run].answer
-        is_done = ticket.done()
-        run.tokens, run.is_running = ticket.tokens, ticket.is_on_device
+        job = self._open[run]
+        ticket, answer = job.ticket, job.answer
+        is_done, started_at = ticket.done(), ticket.run_started_at
+        if job.run_started_at not in (None, started_at):
+            self._watchdog.restarted(run)
+        job.run_started_at = started_at
+        run.tokens, run.is_running, run.share = ticket.tokens, ticket.is_on_device, ticket.run_share
         if not is_done:
             return
         self._open.pop(run).deliver()
@@ -191,13 +197,16 @@ class LoadedModel:
                 log.warning(
                     "interrupting a run that is overdue", tokens=run.tokens, seconds=round(run.seconds)
                 )
-                reason = (
-                    f"the run was stopped after {run.seconds:.0f} s, far longer than such a job takes here"
-                )
-                self._open[run].end(ScoringError(reason, retryable=True))
+                if run.share < 1:
+                    self._open[run].ticket.interrupt()
+                else:
+                    self._open[run].end(_overdue(run))
             if not self._is_hung and (hang := self._watchdog.hang):
                 self._is_hung = True
                 self._observer.happened("run_hung")
+                for run, job in self._open.items():
+                    if run.is_hung and job.ticket.is_alone_on_device():
+                        job.end(_overdue(run))
                 self._fail(hang)
             self._check_if_due()
 
@@ -246,6 +255,12 @@ class LoadedModel:
             if self._on_fault:
                 self._on_fault(reason)
         self._changes.announce()
+
+
+def _overdue(run: Run) -> OverdueError:
+    return OverdueError(
+        f"the run was stopped after {run.seconds:.0f} s, far longer than such a job takes here"
+    )
 
 
 def info_of(pipeline: "Pipeline", canary_answer: str) -> ModelInfo:

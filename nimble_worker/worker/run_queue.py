@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from nimble_worker.core.errors import UnavailableError
+from nimble_worker.core.errors import NimbleError, ScoringError, UnavailableError
 from nimble_worker.engine.lanes import Engine, Lane
 from nimble_worker.engine.session import Interrupt
 from nimble_worker.prompts.plan import Plan, Rows
@@ -156,16 +157,25 @@ def _run_alone(lane: Lane, work: _Work) -> None:
             work.succeed(outcome)
 
 
+def _is_alone(interrupt: Interrupt, own_trees: set[int]) -> bool:
+    running = {*map(id, interrupt.running)}
+    return bool(running) and running <= own_trees
+
+
 def _run_together(lane: Lane, pack: Sequence[_Work]) -> list[Rows] | Exception:
     interrupt, started = Interrupt(), time.monotonic()
     tokens = sum(work.ticket.tokens for work in pack)
     for work in pack:
+        if len(pack) > 1:
+            work.ticket.is_alone_on_device = partial(_is_alone, interrupt, {*map(id, work.plan.trees)})
         work.ticket.start_run(started, work.ticket.tokens / tokens if tokens else 1.0, interrupt.set)
     try:
         return lane.run(Plan(tuple(tree for work in pack for tree in work.plan.trees)), interrupt)
-    except Exception as error:
+    except NimbleError as error:
         return error
+    except Exception as error:
+        return ScoringError(f"the run failed unexpectedly ({type(error).__name__})", retryable=True)
     finally:
-        ended = time.monotonic()
+        ended, interrupt.running = time.monotonic(), ()
         for work in pack:
             work.ticket.run_ended_at = ended

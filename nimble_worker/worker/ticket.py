@@ -15,7 +15,9 @@ class Ticket(Future[Result]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._interrupt: Callable[[], None] = lambda: None
+        # Stops its run. Jobs that shared it then run again, each alone.
+        self.interrupt: Callable[[], None] = lambda: None
+        self.is_alone_on_device: Callable[[], bool] = lambda: True
         self.is_withdrawn = False
         self.submitted_at = time.monotonic()
         self.tokenize_seconds = 0.0
@@ -27,12 +29,12 @@ class Ticket(Future[Result]):
 
     def cancel(self) -> bool:
         self.is_withdrawn = True
-        self._interrupt()
+        self.interrupt()
         return super().cancel()
 
     def start_run(self, now: float, share: float, interrupt: Callable[[], None]) -> None:
         self.run_started_at, self.run_ended_at, self.run_share = now, None, share
-        self._interrupt = interrupt
+        self.interrupt = interrupt
         if self.is_withdrawn:
             interrupt()
 

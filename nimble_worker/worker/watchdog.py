@@ -46,16 +46,22 @@ class Stopwatch:
 
 @dataclass(eq=False)
 class Run:
-    """A job inside a pipeline, cancelled or not. Its owner keeps the first two fields current."""
+    """A job inside a pipeline, cancelled or not. Its owner keeps the first three fields current."""
 
     tokens: int = 0
     is_running: bool = False
+    # Its part of a run that holds several jobs, whose deadline is that of them all.
+    share: float = 1.0
     seconds: float = 0.0
     hung_at: float = math.inf
 
     @property
     def is_overdue(self) -> bool:
         return self.hung_at < math.inf
+
+    @property
+    def is_hung(self) -> bool:
+        return self.seconds > self.hung_at
 
 
 class Watchdog:
@@ -74,7 +80,7 @@ class Watchdog:
         self._stalled = self._idle = 0.0
         self._canary_at = math.inf
 
-    def deadline(self, tokens: int) -> float:
+    def deadline(self, tokens: float) -> float:
         """In seconds of running: waiting for a lane does not count."""
         if not self._seconds_per_token:
             return self._timing.first_run
@@ -98,9 +104,13 @@ class Watchdog:
         self._failures += is_suspicious
         if run.is_overdue:
             # The machine is slower than was thought: the job's next try gets longer.
-            self._seconds_per_token.append(run.seconds / max(run.tokens, 1))
+            self._seconds_per_token.append(run.seconds * run.share / max(run.tokens, 1))
             self._failures = _FAILURES_BEFORE_A_CANARY
         self._runs.remove(run)
+
+    def restarted(self, run: Run) -> None:
+        """The run that it shared was stopped, and it has begun another."""
+        run.seconds, run.hung_at = 0.0, math.inf
 
     def tick(self, now: float) -> list[Run]:
         """The runs that have just passed their deadline, and are to be interrupted."""
@@ -112,7 +122,7 @@ class Watchdog:
         overdue = []
         for run in running:
             run.seconds += step
-            if not run.is_overdue and run.seconds > self.deadline(run.tokens):
+            if not run.is_overdue and run.seconds > self.deadline(run.tokens / run.share):
                 run.hung_at = run.seconds * (1 + _TIME_TO_STOP)
                 overdue.append(run)
         return overdue
@@ -120,7 +130,7 @@ class Watchdog:
     @property
     def hang(self) -> str | None:
         for run in self._runs:
-            if run.seconds > run.hung_at:
+            if run.is_hung:
                 return f"a run of {run.tokens} tokens hung: it had not stopped after {run.seconds:.0f} s"
         # By now a canary has been waiting for most of that time.
         if self._stalled > self._timing.first_run:

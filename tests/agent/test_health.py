@@ -152,7 +152,7 @@ def test_a_slow_job_that_can_be_stopped_costs_only_itself(serving):
 
     error = peer.ask("slow", "slow")["error"]
 
-    assert (error["code"], error["retryable"]) == ("scoring_failed", True)
+    assert (error["code"], error["retryable"], error["overdue"]) == ("scoring_failed", True, True)
     eventually(lambda: worker.observer.events.count("canary_passed") == 2)
     assert "answers" in peer.ask("next")
     assert peer.slots_shown == [0, 2]

@@ -62,5 +62,6 @@ def test_the_temperature_softens_probabilities_and_leaves_the_logits_raw():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_logit_that_is_not_finite_fails_the_job(bad):
-    with pytest.raises(ScoringError, match="question 1"):
+    with pytest.raises(ScoringError, match="question 1") as raised:
         answer({"type": "noul"}, [0.0, bad])
+    assert raised.value.retryable
