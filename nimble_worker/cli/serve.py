@@ -42,12 +42,13 @@ def serve(
     """Answer jobs over HTTP, for TypeSafe's and OpenAI's clients, with a playground at /."""
     import asyncio
 
+    from nimble_worker.batch import uploads
     from nimble_worker.server.server import Server
 
     async def open_scorer() -> "Scorer":
         return _gateway(settings) if settings.balancer else await _local_model(settings, server.fail)
 
-    server = Server(open_scorer, settings)
+    server = Server(open_scorer, settings, uploads.ROUTES)
 
     def finish(*_: object) -> None:
         server.stop()

@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache, partial
 
@@ -22,7 +23,9 @@ from nimble_worker.server.errors import RequestError, error_response
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, Jobs, system_one_call
 
 
-def create_app(jobs: Jobs, settings: Settings, access: Access) -> ASGIApp:
+def create_app(
+    jobs: Jobs, settings: Settings, access: Access, table_routes: Mapping[str, playground.Route]
+) -> ASGIApp:
     questions = load_questions(settings.questions) if settings.questions else None
     started = datetime.now(UTC)
     # FastAPI's own documentation pages load their scripts from a CDN.
@@ -88,7 +91,7 @@ def create_app(jobs: Jobs, settings: Settings, access: Access) -> ASGIApp:
         """Prometheus's text format."""
         return Response(jobs.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    playground.add_routes(app)
+    playground.add_routes(app, settings, table_routes)
     app.openapi = cache(partial(openapi.document_of, app))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(Refusals, access=access)

@@ -1,7 +1,7 @@
 """Runs the API on a socket, from the first health check to the last reply."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from nimble_worker.core.errors import ModelError
 from nimble_worker.core.logs import log
@@ -11,6 +11,7 @@ from nimble_worker.server.access import Access
 from nimble_worker.server.app import create_app
 from nimble_worker.server.jobs import Jobs
 from nimble_worker.server.listener import HttpServer, listen, url_of
+from nimble_worker.server.playground import Route
 
 
 class Server:
@@ -19,11 +20,16 @@ class Server:
     `open_scorer` runs while the server already listens, and an error in it stops the server.
     """
 
-    def __init__(self, open_scorer: Callable[[], Awaitable[Scorer]], settings: Settings) -> None:
+    def __init__(
+        self,
+        open_scorer: Callable[[], Awaitable[Scorer]],
+        settings: Settings,
+        table_routes: Mapping[str, Route],
+    ) -> None:
         access = Access.from_settings(settings)
         self._open_scorer = open_scorer
         self._jobs = Jobs(max_queue=settings.max_queue, deadline_seconds=settings.job_deadline_seconds)
-        self._uvicorn = HttpServer(create_app(self._jobs, settings, access))
+        self._uvicorn = HttpServer(create_app(self._jobs, settings, access, table_routes))
         self._socket = listen(settings.addr, "addr", access.check_listener)
         self.url = url_of(self._socket)
         self._fault: str | None = None

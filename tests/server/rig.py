@@ -10,6 +10,7 @@ import time
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from nimble_worker.batch import uploads
 from nimble_worker.core.answers import answer_job
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.result import Fingerprint, Result, Usage
@@ -93,7 +94,7 @@ class Running:
             loaded = await asyncio.to_thread(load)
             return await ModelPool().start(loaded if isinstance(loaded, Pipelines) else Pipelines.of(loaded))
 
-        self.server = Server(open_scorer, Settings(addr="127.0.0.1:0", **settings))
+        self.server = Server(open_scorer, Settings(addr="127.0.0.1:0", **settings), uploads.ROUTES)
         self.url = self.server.url
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         self._thread = threading.Thread(target=lambda: asyncio.run(self.server.run()), daemon=True)
