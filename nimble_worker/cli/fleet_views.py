@@ -81,11 +81,24 @@ def _view(status: FleetStatus) -> Group:
     load = f"{status.slots_processing} of {status.slots_total} slots busy, {status.queued} queued"
     return Group(
         _text(f"Paddler {status.release} at {status.balancer}: {agents}, {load}"),
-        _text(f"desired model: {status.desired_model or 'none, so each worker keeps its own'}"),
+        _text(f"desired model: {status.desired_model or 'none, so each worker serves its own'}"),
         *([Group(Text(), table)] if status.agents else []),
+        *([Group(Text(), _task_table(status))] if status.tasks else []),
         *notes,
         *(_text(f"warning: {warning}", "yellow") for warning in status.warnings),
     )
+
+
+def _task_table(status: FleetStatus) -> Table:
+    table = Table("task", "fingerprint", "workers", box=None, pad_edge=False, header_style="dim")
+    for task in status.tasks:
+        is_everywhere = len(task.workers) == len(status.agents)
+        table.add_row(
+            _text(task.name + " (default)" * task.default, "bold"),
+            _text(task.fingerprint[:16], "dim"),
+            Text("all") if is_everywhere else _text(", ".join(task.workers), "yellow"),
+        )
+    return table
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -93,6 +106,19 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _agreement_lines(agreement: Agreement) -> Iterator[str]:
+    for name, task in agreement.tasks.items():
+        yield f"{name}:"
+        yield from (f"  {line}" for line in (*_group_lines(task), *_unverified_lines(task)))
+    yield from () if agreement.tasks else _group_lines(agreement)
+    yield from _unverified_lines(agreement)
+    yield agreement.summary
+
+
+def _unverified_lines(agreement: Agreement) -> Iterator[str]:
+    return (f"not verified: {label} {why}" for label, why in agreement.unverified.items())
+
+
+def _group_lines(agreement: Agreement) -> Iterator[str]:
     for group in agreement.groups:
         usual = agreement.groups[0]
         yield f"answer {group.canary}, fingerprint {group.fingerprint.get('id')}: {', '.join(group.workers)}"
@@ -103,6 +129,3 @@ def _agreement_lines(agreement: Agreement) -> Iterator[str]:
             yield "  the canary's answer is the same, but that of another job may not be"
         elif not group.differs_in and group is not usual:
             yield f"  the fingerprint is that of {usual.workers[0]}: suspect the hardware or the driver"
-    for label, why in agreement.unverified.items():
-        yield f"not verified: {label} {why}"
-    yield agreement.summary

@@ -14,6 +14,7 @@ from nimble_worker.cli.doctor import doctor
 from nimble_worker.cli.evaluate import evaluate
 from nimble_worker.cli.exiting import exit_now
 from nimble_worker.cli.fleet import fleet
+from nimble_worker.cli.help import Command, Group
 from nimble_worker.cli.pack import pack
 from nimble_worker.cli.prompt import prompt
 from nimble_worker.cli.pull import pull
@@ -29,9 +30,9 @@ from nimble_worker.core.errors import (
 
 INVALID_INPUT, FAILURE = 2, 1
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (classify, batch, train, evaluate, calibrate, pack, serve, agent, pull, prompt, bench, doctor):
-    app.command("eval" if command is evaluate else None)(command)
+    app.command("eval" if command is evaluate else None, cls=Command)(command)
 app.add_typer(fleet, name="fleet")
 
 

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import subprocess
 import sys
@@ -6,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nimble_worker.cli.fleet_apply import apply_file
+from nimble_worker.cli.fleet_apply import wanted_state
 from nimble_worker.core.errors import SettingsError
 from tests.reference_jobs import TICKET
 from tests.support import REFERENCE, run_command
@@ -95,4 +94,4 @@ def test_the_commands_import_no_pydantic_of_their_own():
 def test_fleet_apply_says_when_standard_input_is_closed(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(SettingsError, match="standard input is closed"):
-        asyncio.run(apply_file(None, "-", dry_run=True, seconds=0))
+        wanted_state("-", None)

@@ -183,7 +183,8 @@ def test_a_worker_that_vanishes_fails_the_rollout_unless_it_is_replaced_or_was_d
 
 def wait_for(routes, seconds=30):
     routes.state["model"] = {"LocalToAgent": "b"}
-    return asyncio.run(await_agents(routes, {"model": {"LocalToAgent": "b"}}, [], seconds, lambda _: None))
+    state = {"model": {"LocalToAgent": "b"}}
+    return len(asyncio.run(await_agents(routes, state, [], seconds, lambda _: None, {"model": "None"})))
 
 
 def test_a_failure_from_before_the_state_arrived_is_not_held_against_it():

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from nimble_worker.fleet.operations.survey import Worker, labels
+from nimble_worker.fleet.operations.survey import Worker, by_workers, labels, serving, task_sets
+from nimble_worker.fleet.operations.task_changes import real_changes
 
 _WHY_UNVERIFIED = {
     "silent": "does not answer",
@@ -28,15 +29,61 @@ class Group:
 
 @dataclass(frozen=True)
 class Agreement:
-    """The first group is the largest of those with the commonest answer."""
+    """The first group is the largest of those with the commonest answer. `tasks` compares each by itself."""
 
     agreed: bool
     summary: str
     groups: list[Group]
     unverified: dict[str, str]
+    tasks: dict[str, "Agreement"] = field(default_factory=dict)
 
 
 def compare(workers: Sequence[Worker]) -> Agreement:
+    whole = _compare_answers(workers)
+    verified = [worker for worker in workers if worker.label not in whole.unverified]
+    names = sorted({name for worker in verified for name, task in worker.tasks.items() if task.is_task})
+    whole = replace(whole, tasks={name: _compare_task(verified, name) for name in names})
+    if differences := task_disagreements(verified) if names else []:
+        return replace(whole, agreed=False, summary=f"The workers disagree. {'. '.join(differences)}.")
+    if odd := [name for name, each in whole.tasks.items() if not each.agreed]:
+        return replace(whole, agreed=False, summary=f"{whole.summary} Tasks: {', '.join(odd)}.")
+    return whole
+
+
+def task_disagreements(workers: Sequence[Worker]) -> list[str]:
+    """How workers differ from the commonest kind, in more than their builds.
+
+    A canary's answer is its logits, which no threshold or calibration moves. Plain models may differ
+    by each worker's own flags, so only those under one name are compared, and only in the model.
+    """
+    if not (sets := task_sets(workers)):
+        return []
+    usual = next(worker for worker in serving(workers) if worker.tasks == sets[0])
+
+    def differences(worker: Worker) -> list[str]:
+        changes = real_changes(usual.tasks, worker.tasks)
+        if not any(task.is_task for each in (usual, worker) for task in each.tasks.values()):
+            changes = [each for each in changes if worker.model == usual.model and "model" in each.aspects]
+        return [f"Against {usual.label}, {change}" for change in changes]
+
+    return list(by_workers(serving(workers), differences))
+
+
+def _compare_task(workers: Sequence[Worker], name: str) -> Agreement:
+    holders = [
+        replace(worker, fingerprint=task.fingerprint, canary=task.canary)
+        for worker in workers
+        if (task := worker.tasks.get(name))
+    ]
+    found = _compare_answers(holders)
+    if lacking := {worker.label: "lacks this task" for worker in workers if name not in worker.tasks}:
+        return replace(found, agreed=False, summary="Not every worker has this task.", unverified=lacking)
+    if len(holders) > 1 and task_disagreements([replace(w, tasks={name: w.tasks[name]}) for w in holders]):
+        return replace(found, agreed=False, summary="The workers have different versions of this task.")
+    return found
+
+
+def _compare_answers(workers: Sequence[Worker]) -> Agreement:
     unverified = {worker.label: why for worker in workers if (why := _why_unverified(worker))}
     by_answer = _grouped(
         (worker for worker in workers if not _why_unverified(worker)), lambda worker: worker.canary

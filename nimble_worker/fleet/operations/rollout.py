@@ -29,10 +29,13 @@ class WorkerProgress:
 
 
 class Rollout:
-    """Checks surveys against the wanted model. No socket and no clock."""
+    """Checks surveys against the wanted model. No socket and no clock.
 
-    def __init__(self, model: str | None, before: Sequence[Worker]) -> None:
-        self._model = model
+    With no `model`, each worker must serve its own. `replaced` is the one that the last state named.
+    """
+
+    def __init__(self, model: str | None, before: Sequence[Worker], replaced: str | None = None) -> None:
+        self._model, self._replaced = model, replaced
         # One that the new model kills must not count as a success by vanishing.
         self._expected = _names([worker for worker in before if worker.state != "draining"])
         self._missing_since = math.inf
@@ -54,7 +57,13 @@ class Rollout:
         ]
 
     def _progress_of(self, worker: Worker) -> WorkerProgress:
-        if worker.state == "serving" and self._model in (None, worker.model):
+        wanted = self._model or worker.configured
+        if worker.state == "serving" and wanted in (None, worker.model):
+            if wanted is None and worker.model == self._replaced:
+                detail = (
+                    f"still serves {worker.model}; its release returns to its own --model only if restarted"
+                )
+                return WorkerProgress(worker.label, "failed", detail)
             return WorkerProgress(worker.label, "ready", f"serves {worker.model}")
         facts = [worker.state, *worker.issues]
         if worker.slots_total and worker.kind != "silent":
@@ -73,10 +82,14 @@ async def await_agents(
     before: Sequence[Worker],
     seconds: float,
     show: Callable[[Sequence[WorkerProgress]], None],
-) -> int:
-    """How many workers are on `state`, which has just been stored. Raises RolloutError unless all are."""
-    wanted, clock = wanted_model(state), asyncio.get_running_loop().time
-    rollout = Rollout(str(wanted) if wanted else None, before)
+    replaced: Mapping[str, Any],
+) -> list[Worker]:
+    """The workers, once all are on `state`, which has just taken the place of `replaced`.
+
+    Raises RolloutError if one fails, or after `seconds`.
+    """
+    rollout, clock = Rollout(_model_in(state), before, _model_in(replaced)), asyncio.get_running_loop().time
+    workers: list[Worker] = []
     progress = [WorkerProgress("balancer", "waiting", "has not passed the state on")]
     # A status can predate the state. A survey's question travels behind the state on the agent's
     # socket, so only a status read after that agent has answered one is fresh.
@@ -100,7 +113,11 @@ async def await_agents(
         raise _unfinished(f"after {seconds:g} seconds not every worker is on it", progress) from None
     if any(each.state == "failed" for each in progress):
         raise _unfinished("not every worker could apply it", progress)
-    return len(progress)
+    return [worker for worker in workers if not worker.is_stock]
+
+
+def _model_in(state: Mapping[str, Any]) -> str | None:
+    return str(wanted) if (wanted := wanted_model(state)) else None
 
 
 async def _has_been_sent(management: Management, state: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """An operator's file, merged into a balancer's desired state and checked in that release's dialect."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -45,6 +46,15 @@ def read_state(text: str, source: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise SettingsError(f'{source} must hold a JSON object, such as {{"model": "None"}}')
     return document
+
+
+def model_reference(name: str) -> dict[str, Any]:
+    """How a state names a folder, or a repository with any @revision."""
+    if found := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", name):
+        return {
+            "HuggingFace": {"filename": "config.json", "repo_id": found[1], "revision": found[2] or "main"}
+        }
+    return {"LocalToAgent": name}
 
 
 def merged_state(

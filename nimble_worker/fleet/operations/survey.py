@@ -1,8 +1,8 @@
 """A fleet at one moment: what the balancer believes of each agent, and what each says itself."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from nimble_worker.paddler.desired_state import ModelReference
 from nimble_worker.paddler.management import AgentStatus, Management
+from nimble_worker.paddler.metadata import ServedTask, fingerprint_in, tasks_in, warnings_in
 from nimble_worker.paddler.model_choice import ModelChoice, Refusal, choose
 
 # Paddler's own agent has no metadata until it has a model, and then only that model's.
@@ -27,7 +28,10 @@ _NOT_GGUF = "a .gguf file is for chat agents, which need a balancer of their own
 
 @dataclass(frozen=True)
 class Worker:
-    """`label` is its name, with the start of its id if the name alone would be ambiguous."""
+    """`label` is its name, with the start of its id if the name alone would be ambiguous.
+
+    `configured` is its own --model, which a worker of the first release does not tell.
+    """
 
     label: str
     id: str
@@ -42,10 +46,27 @@ class Worker:
     issues: list[str]
     fingerprint: dict[str, str]
     canary: str | None
+    tasks: dict[str, ServedTask]
+    configured: str | None
+    warnings: list[str]
 
     @property
     def is_stock(self) -> bool:
         return self.kind in ("stock", "probably stock")
+
+    def has_model_of(self, state: Mapping[str, Any]) -> bool:
+        wanted = wanted_model(state)
+        return self.model == (str(wanted) if wanted else self.configured or self.model)
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    """A task, with the workers that serve it under one fingerprint."""
+
+    name: str
+    fingerprint: str
+    default: bool
+    workers: list[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,7 @@ class FleetStatus:
     queued: int
     agents: list[Worker]
     warnings: list[str]
+    tasks: list[TaskStatus]
 
 
 async def fleet_status(management: Management) -> FleetStatus:
@@ -72,7 +94,8 @@ async def fleet_status(management: Management) -> FleetStatus:
         slots_total=sum(worker.slots_total for worker in workers),
         queued=await management.queue_length(),
         agents=workers,
-        warnings=[*state_faults(desired), *_warnings(workers)],
+        warnings=[*state_faults(desired), *_warnings(workers), *_forgotten(workers, desired)],
+        tasks=_task_statuses(workers),
     )
 
 
@@ -130,7 +153,48 @@ def _warnings(workers: Sequence[Worker]) -> list[str]:
         warnings.append(
             f"workers serve with {len(fingerprints)} fingerprints; `fleet verify` shows how they differ"
         )
-    return warnings
+    return [*warnings, *worker_warnings(workers)]
+
+
+def _forgotten(workers: Sequence[Worker], state: Mapping[str, Any]) -> Iterator[str]:
+    def unnamed(worker: Worker) -> list[str]:
+        fact = f"the state names no model, so a restart would replace {worker.model} with {worker.configured}"
+        return [fact] * (worker.state == "serving" and not worker.has_model_of(state))
+
+    return by_workers(workers if state.get("model") == "None" else (), unnamed)
+
+
+def _task_statuses(workers: Sequence[Worker]) -> list[TaskStatus]:
+    holders = defaultdict(list)
+    for worker in serving(workers):
+        for name, task in worker.tasks.items():
+            if task.is_task:
+                holders[name, task.fingerprint.get("id", ""), task.default].append(worker.label)
+    return [TaskStatus(*key, alike) for key, alike in sorted(holders.items())]
+
+
+def worker_warnings(workers: Sequence[Worker]) -> Iterator[str]:
+    return by_workers(workers, lambda worker: worker.warnings)
+
+
+def serving(workers: Iterable[Worker]) -> list[Worker]:
+    """Those that have a model, and are staying."""
+    return [worker for worker in workers if worker.tasks and worker.state != "draining"]
+
+
+def task_sets(workers: Sequence[Worker]) -> list[dict[str, ServedTask]]:
+    """Each set of tasks that is served, the commonest first."""
+    served = {repr(worker.tasks): worker.tasks for worker in serving(workers)}
+    return [served[key] for key, _ in Counter(repr(each.tasks) for each in serving(workers)).most_common()]
+
+
+def by_workers(workers: Sequence[Worker], facts: Callable[[Worker], Iterable[str]]) -> Iterator[str]:
+    """Each fact once, with the workers that it holds for."""
+    holders = defaultdict(list)
+    for worker in workers:
+        for fact in facts(worker):
+            holders[fact].append(worker)
+    return (f"{fact} ({labels(alike)})" for fact, alike in holders.items())
 
 
 def labels(workers: Iterable[Worker]) -> str:
@@ -147,6 +211,10 @@ def _worker(agent: AgentStatus, metadata: Mapping[str, str] | None, *, is_ambigu
     if metadata and metadata.get("agent") == "nimble-worker":
         kind, own = "nimble-worker", metadata
     idle, serving = _STATES.get(agent.state_application_status, _FAILED_STATES)
+    try:
+        tasks, warnings = tasks_in(own), warnings_in(own)
+    except ValueError:
+        tasks, warnings = {}, ["this release cannot read what a worker says of its tasks"]
     label = agent.name or agent.id[:8]
     return Worker(
         label=f"{label} ({agent.id[:8]})" if agent.name and is_ambiguous else label,
@@ -160,12 +228,11 @@ def _worker(agent: AgentStatus, metadata: Mapping[str, str] | None, *, is_ambigu
         slots_total=agent.slots_total,
         progress=_progress(agent),
         issues=sorted(_issue(kind, payload) for issue in agent.issues for kind, payload in issue.items()),
-        fingerprint={
-            key.removeprefix("fingerprint."): value
-            for key, value in own.items()
-            if key.startswith("fingerprint.")
-        },
+        fingerprint=fingerprint_in(own),
         canary=own.get("canary.answer"),
+        tasks=tasks,
+        configured=own.get("configured"),
+        warnings=warnings,
     )
 
 
