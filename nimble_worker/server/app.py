@@ -54,15 +54,18 @@ def create_app(
     @app.get("/v1/models", responses=openapi.refusals(401, 403, 503), openapi_extra=openapi.KEYED)
     async def list_models() -> openapi.Models:
         """The models that answer, with their own questions. Their dates are when this server started."""
-        own = {model.name: model.questions for model in (await jobs.health()).models}
-        names = sorted(own)
+        # In a rollout a name may be there twice, and the last is the newest.
+        newest = {model.name: model for model in (await jobs.health()).models}
+        names = sorted(newest)
         return openapi.Models(
             models=[
                 openapi.TypeSafeModel(
                     name=name,
                     description="Served by nimble-worker.",
                     release_date=f"{started:%Y-%m-%d}",
-                    questions=own[name],
+                    questions=newest[name].questions,
+                    fingerprint=newest[name].fingerprint,
+                    default=newest[name].is_default,
                 )
                 for name in names
             ],

@@ -11,7 +11,7 @@ from pydantic.json_schema import models_json_schema
 from nimble_worker.core.images import MAX_IMAGES
 from nimble_worker.core.job_schema import Job
 from nimble_worker.core.own_questions import OwnQuestions
-from nimble_worker.core.result import Result
+from nimble_worker.core.result import Fingerprint, Result
 from nimble_worker.server.chat_schema import ChatRequest
 from nimble_worker.server.errors import STATUSES
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, FINGERPRINT_PATTERN
@@ -52,6 +52,8 @@ class TypeSafeModel(BaseModel):
     description: str
     release_date: str
     questions: OwnQuestions = ()
+    fingerprint: Fingerprint
+    default: bool = Field(description="Whether it answers a job that names no model.")
 
 
 class OpenAiModel(BaseModel):

@@ -28,6 +28,7 @@ def test_the_listed_questions_are_those_of_a_job_without_any(task):
     (model,) = task.http.get("/v1/models").json()["models"]
     answers = task.post({"state": TEXT}).json()["answers"]
     assert task.post({"state": TEXT, "questions": model["questions"]}).json()["answers"] == answers
+    assert model["default"] is True
     assert (list(answers), answers["team"]["choice"]) == (["team", "refund"], "billing")
     assert refusal(task.post({"state": TEXT, "questions": {"q": {"type": "noul"}}})) == (422, "invalid_job")
 

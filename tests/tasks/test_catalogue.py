@@ -25,6 +25,10 @@ def alone(folder):
         return classifier.classify(TEXT)
 
 
+def described(reply):
+    return [(each["name"], each["fingerprint"], each["default"]) for each in reply.json()["models"]]
+
+
 @pytest.fixture
 def engines(monkeypatch):
     started, start = [], pipeline.start_engine
@@ -98,7 +102,9 @@ def test_the_commands_take_a_task(cli, catalogue, copied, routing):
 def test_a_server_routes_by_a_jobs_model(catalogue):
     api = Running(lambda: Classifier(catalogue, threads=1)._pipelines).when_ready()
     try:
-        assert [each["name"] for each in api.http.get("/v1/models").json()["models"]] == NAMES
+        assert described(api.http.get("/v1/models")) == [
+            (name, alone(catalogue / name).fingerprint.model_dump(), False) for name in NAMES
+        ]
         for name in NAMES:
             assert api.post({"model": name, "state": TEXT}).json() == alone(catalogue / name).model_dump(
                 mode="json"
@@ -119,20 +125,22 @@ def test_an_agent_changes_one_task_without_loading_a_model_and_outlasts_a_broken
     balancer.agent(state_application_status="Applied")
 
     def listed():
-        return [
-            each["name"] for each in httpx.get(f"{gateway.url}/v1/models", trust_env=False).json()["models"]
-        ]
+        return described(httpx.get(f"{gateway.url}/v1/models", trust_env=False))
+
+    def on_disk(*names):
+        return [(name, alone(copied / name).fingerprint.model_dump(), False) for name in names]
 
     with FleetClassifier(balancer.inference) as fleet:
         ask = partial(fleet.classify, TEXT)
         assert [ask(task=name) for name in NAMES] == [alone(copied / name) for name in NAMES]
-        assert listed() == NAMES
+        assert listed() == on_disk(*NAMES)
         cli(f"pack --model {copied}/refunds --threshold 1 -o {copied}/refunds --overwrite")
         shutil.copytree(copied / "routing", copied / "spare")
         balancer.desire("None")
         changed = alone(copied / "refunds")
         eventually(lambda: ask(task="refunds") == changed)
-        eventually(lambda: listed() == [*NAMES, "spare"])
+        served = on_disk(*NAMES, "spare")
+        eventually(lambda: listed() == served)
         assert agent.log_path.read_text().count("model loaded") == 2
 
         next((copied / "spare").glob("head-*")).unlink()
