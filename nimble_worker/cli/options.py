@@ -74,6 +74,7 @@ class ModelFlags:
     )
     gpu_tuning: str | None = _model("NAMES", "GPU optimisations to switch on; see docs/gpu.md.")
     cache_dir: str | None = _model("DIR", "Where downloads and built models are kept.")
+    max_job_tokens: int | None = _model("N", "The most that one job may compute. Default: 128 full prompts.")
 
 
 @dataclass

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,13 +19,16 @@ def prompt(
     """Print what the model would read for each question. Needs no weights."""
     from nimble_worker.cli.asking import local_questions
     from nimble_worker.cli.inputs import read_job
+    from nimble_worker.core.logs import log
     from nimble_worker.core.own_questions import with_own_questions
     from nimble_worker.prompts.plan import Embedder
     from nimble_worker.store.resolve import open_layout
 
     job, layout = read_job(given, settings), open_layout(settings, tokenizer)
     own = local_questions(settings) if isinstance(layout, Embedder) else layout.questions
-    job = with_own_questions(job, own)
+    job = replace(with_own_questions(job, own), max_job_tokens=settings.max_job_tokens)
+    for warning in layout.plan(job).warnings if job.truncation else ():
+        log.warning(warning)
     # A model with questions of its own reads the job once, for all of them.
     rows = layout.prompts(job)[: 1 if own else None]
     titles = ["every question"] if own else [question.id for question in job.questions]

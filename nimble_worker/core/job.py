@@ -76,6 +76,8 @@ class Job:
     max_prompt_tokens: int | None = None
     threshold: float | None = None
     truncation: Truncation | None = None
+    # Nor is this in its document: the worker's own limit on all its tokens, if not the model's default.
+    max_job_tokens: int | None = None
 
     def with_threshold(self, default: float | None) -> "Job":
         """`default` is for the questions to which the job gives none."""
@@ -164,7 +166,7 @@ def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) 
     job = job_schema.Job.checked(document, beside)
     images = within_limits(chain(beside, _images(job, parts)))
     threshold = None if job.questions else job.threshold
-    cut = job.truncation and Truncation(job.truncation.side, job.truncation.tokens)
+    cut = Truncation(job.truncation.side, job.truncation.tokens) if job.truncation else None
     return Job(
         job.state, _questions(job), job.model, bool(job.logits), images, threshold=threshold, truncation=cut
     )

@@ -21,6 +21,7 @@ from nimble_worker.core.validation import Document, must_be, rule
 
 MAX_OPTIONS = 255
 MAX_QUESTIONS = 1024
+_LONGEST_PLACEHOLDER = 1024
 NO_SUCH_PART = "names no part of a multipart/form-data request"
 
 EXAMPLE_TEXT = "I was charged twice. Please send the money back."
@@ -197,7 +198,12 @@ class Truncation(Document):
     )
 
 
-_Assets = Annotated[dict[Annotated[str, rule(_has_text, "has a blank placeholder")], Asset], _FAIL_FAST]
+_IS_SHORT = rule(
+    lambda key: len(key) <= _LONGEST_PLACEHOLDER,
+    lambda key: f"is a placeholder of {len(key)} characters; the limit is {_LONGEST_PLACEHOLDER}",
+)
+_Placeholder = Annotated[str, _IS_SHORT, rule(_has_text, "has a blank placeholder")]
+_Assets = Annotated[dict[_Placeholder, Asset], _FAIL_FAST]
 _STATE_OR_IMAGES: list[Any] = [
     {"required": ["state"], "properties": {"state": {"type": ["string", "object", "array"], "minLength": 1}}},
     {"required": ["images"], "properties": {"images": {"type": "array", "minItems": 1}}},

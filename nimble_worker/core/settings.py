@@ -42,6 +42,7 @@ class ModelSettings(BaseModel):
     gpu_tuning: Text | None = None
     cache_dir: Text | None = None
     strict_model: bool = False
+    max_job_tokens: Annotated[int, Field(ge=1)] | None = None
 
     def for_classifier(self) -> dict[str, Any]:
         return self.model_dump(include=set(ModelSettings.model_fields))

@@ -11,7 +11,7 @@ from nimble_worker.engine.runtime import Runtime
 from nimble_worker.engine.session import Interrupt, Session
 from nimble_worker.prompts.plan import Rows, Tree
 
-_ROW_MULTIPLE = 64
+ROW_MULTIPLE = 64
 _TOKENS_PER_RUN = 2048
 
 
@@ -36,8 +36,7 @@ class RowsRunner:
 
     def _run_tree(self, tree: Tree, interrupt: Interrupt) -> Rows:
         rows = [tree.prefix + branch for branch in tree.branches]
-        longest = max(map(len, rows))
-        width = longest + -longest % _ROW_MULTIPLE
+        width = tree.row_width(ROW_MULTIPLE)
         per_run, logits = max(1, _TOKENS_PER_RUN // width), []
         for start in range(0, len(rows), per_run):
             group = rows[start : start + per_run]

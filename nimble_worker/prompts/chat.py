@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, product
 from string import ascii_uppercase
 from typing import Protocol
@@ -12,18 +13,11 @@ from typing import Protocol
 from nimble_worker.core.errors import Location, ModelError
 from nimble_worker.core.images import Image
 from nimble_worker.core.job import MAX_OPTIONS, Job, Option, Question
+from nimble_worker.prompts.budget import Budget
 from nimble_worker.prompts.codes import as_text, check_codes, code_logits, encode_after
 from nimble_worker.prompts.placeholders import with_images_named
-from nimble_worker.prompts.plan import (
-    Plan,
-    Rows,
-    Tile,
-    Tokenizer,
-    Tokens,
-    Tree,
-    check_length,
-    refuse_images,
-)
+from nimble_worker.prompts.plan import Plan, Rows, Tile, Tokenizer, Tokens, Tree, refuse_images
+from nimble_worker.prompts.truncation import Cutter
 
 SYSTEM_PROMPT = "Answer each multiple-choice question with the letter of the best option, and nothing else."
 
@@ -81,6 +75,7 @@ class _Draft:
     askings: Sequence[str]
     prefix: Tokens
     branches: tuple[Tokens, ...]
+    warnings: tuple[str, ...]
 
 
 class ChatLayout:
@@ -113,7 +108,9 @@ class ChatLayout:
         draft = self._draft(job, max_prompt_tokens)
         tiles = tuple(tile for _, picture, start in draft.pictures for tile in picture.tiles(start))
         warnings = tuple(warning for _, picture, _ in draft.pictures for warning in picture.warnings)
-        return Plan((Tree(draft.prefix, draft.branches, len(self._opening), tiles),), warnings)
+        return Plan(
+            (Tree(draft.prefix, draft.branches, len(self._opening), tiles),), draft.warnings + warnings
+        )
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
         return code_logits(job, rows_by_tree)
@@ -137,26 +134,41 @@ class ChatLayout:
         prefix, pictures = self._opening, []
         for number, picture in enumerate(opened, start=1):
             label = f"Image {number}:" if len(job.images) > 1 else ""
-            prefix += self._encoded("\n", label)
+            prefix += self._encoded(self._tokenizer.encode, "\n", label)
             pictures.append((label, picture, len(prefix)))
             prefix += picture.tokens
 
-        state = as_text(job.state).strip()
-        passage = f"{state}\n\n{_QUESTION}" if state else _QUESTION
-        askings = [self._asking(question) for question in job.questions]
-        told = self._encoded("\n", self._space + passage)
-        branches = tuple(self._encoded(":", asking) + self._closing for asking in askings)
+        budget = Budget(self._tokenizer, job, self.max_prompt_tokens, max_prompt_tokens)
+        state, image_tokens = as_text(job.state).strip(), len(prefix) - len(self._opening)
+        shares: dict[Location, int] = {("state",): 0}
 
-        longest = max(range(len(branches)), key=lambda index: len(branches[index]))
-        shares: dict[Location, int] = {("state",): len(told)}
-        shares["questions", job.questions[longest].id] = len(branches[longest])
-        image_tokens = len(prefix) - len(self._opening)
+        def check(at: Location, told: Tokens, branch: Tokens) -> None:
+            parts = shares | {("state",): len(told), at: len(branch)}
+            length = len(prefix) + len(told) + len(branch)
+            budget.check_prompt(max(parts, key=parts.__getitem__), length, image_tokens)
+
+        def tell(state: str) -> Tokens:
+            return self._encoded(self._tokenizer.encode, "\n", self._space + _passage(state))
+
         if job.images:
             shares[tuple(job.images[-1].location)] = image_tokens
-        prefix += told
-        length, largest = len(prefix) + len(branches[longest]), max(shares, key=shares.__getitem__)
-        check_length(length, self.max_prompt_tokens, max_prompt_tokens, largest, image_tokens)
-        return _Draft(pictures, passage, askings, prefix, branches)
+        if not job.truncation:
+            budget.screen(("state",), state)
+        told = () if job.truncation else tell(state)
+        askings, branches = [], []
+        for question in job.questions:
+            at, asking = ("questions", question.id), self._asking(question)
+            branch = self._encoded(partial(budget.encode, at), ":", asking) + self._closing
+            check(at, told, branch)
+            budget.spend(("questions",), len(branch))
+            askings.append(asking)
+            branches.append(branch)
+        if cutter := job.truncation and Cutter(job.truncation, budget.prompt_limit):
+            others = len(prefix) + max(map(len, branches))
+            told = tell(state := cutter.text(state, lambda text: others + len(tell(text))))
+        budget.spend((), image_tokens + len(told))
+        warnings = cutter.warnings if cutter else ()
+        return _Draft(pictures, _passage(state), askings, prefix + told, tuple(branches), warnings)
 
     def _asking(self, question: Question) -> str:
         check_codes(question, len(self.codes))
@@ -167,9 +179,9 @@ class ChatLayout:
         ]
         return "\n".join([f" {as_text(wording).strip()}", *listed, _REQUEST])
 
-    def _encoded(self, before: str, text: str) -> Tokens:
+    def _encoded(self, encode: Callable[[str], Tokens], before: str, text: str) -> Tokens:
         """Users' text. A tag that the vocabulary holds without calling it special is cut after its `<`."""
-        uncut = encode_after(self._tokenizer.encode, before, text)
+        uncut = encode_after(encode, before, text)
         if len(uncut) > self.max_prompt_tokens:  # it is about to be refused
             return uncut
         whole = {
@@ -188,6 +200,10 @@ class ChatLayout:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
+
+
+def _passage(state: str) -> str:
+    return f"{state}\n\n{_QUESTION}" if state else _QUESTION
 
 
 def _listed(question: Question, option: Option) -> str:

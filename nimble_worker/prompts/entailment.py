@@ -1,7 +1,7 @@
 """An NLI checkpoint's layout: the state is the premise, and each option a hypothesis that it may entail."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -9,13 +9,12 @@ import numpy as np
 
 from nimble_worker.core.errors import InvalidJobError, Location, ModelError, PromptTooLongError
 from nimble_worker.core.job import Job, Question
+from nimble_worker.prompts.budget import Budget
 from nimble_worker.prompts.encoder import Classes
 from nimble_worker.prompts.labels import prose, unknown_text
-from nimble_worker.prompts.plan import Plan, Rows, Tokenizer, Tokens, Tree, check_length, refuse_images
+from nimble_worker.prompts.plan import Plan, Rows, Tokenizer, Tokens, Tree, refuse_images
+from nimble_worker.prompts.truncation import Cutter
 from nimble_worker.prompts.windows import MAX_TEXT_TOKENS, split_evenly
-
-# Of all a job's pairs. Each hypothesis reads the state again, so the state's own limit bounds no work.
-MAX_JOB_TOKENS = 32_768
 
 _NO_AND_YES = {"false": "no", "true": "yes"}
 _ENTAILED = re.compile(r"entail(ment|s|ed)?", re.IGNORECASE)
@@ -49,33 +48,38 @@ class EntailmentLayout:
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
         refuse_images(job)
-        encode, text = self._tokenizer.encode, prose(job.state)
-        state = encode(text)
-        windows, warnings = (
-            split_evenly(state, self._room),
-            unknown_text(self._tokenizer, "state", text, state),
-        )
-        framed, total = len(state) + len(windows) * self._frame_tokens, 0
-        trees: list[Tree] = []
-        for number, question in enumerate(job.questions, start=1):
+        budget = Budget(self._tokenizer, job, self.max_prompt_tokens, max_prompt_tokens)
+        text, frame = prose(job.state), self._frame_tokens
+        if cutter := job.truncation and Cutter(job.truncation, min(budget.prompt_limit, self._window)):
+            text = cutter.enough(text, lambda text: len(self._tokenizer.encode(text)))
+        state = budget.encode(("state",), text)
+        windows = [state] if cutter else split_evenly(state, self._room)
+        # A state that may be cut gives way to each hypothesis, down to its last token.
+        room = self._window - frame - (1 if cutter else max(map(len, windows)))
+        asked = []
+        for question in job.questions:
             at, (opening, endings) = ("questions", question.id), _hypotheses(question)
             # Apart, so that long instructions are tokenized once, and refused before they are copied.
-            shared, own = encode(opening), [encode(ending) for ending in endings.values()]
-            longest = len(shared) + max(map(len, own))
-            self._check_hypotheses(at, own, longest, max(map(len, windows)))
-            at_fault = ("state",) if len(state) >= longest else at
-            check_length(framed + len(windows) * longest, self.max_prompt_tokens, max_prompt_tokens, at_fault)
-            total += sum(framed + len(windows) * (len(shared) + len(ending)) for ending in own)
-            if total > MAX_JOB_TOKENS:
-                raise PromptTooLongError(
-                    at,
-                    f"this model reads the state again for each option, which makes {total} tokens so far, "
-                    f"and a job's limit is {MAX_JOB_TOKENS}; shorten the state, or ask less in one job",
-                )
-            trees += [self._pair(window, shared + ending) for ending in own for window in windows]
-            worded, tokens = "".join([opening, *endings.values()]), tuple(chain(shared, *own))
-            warnings += unknown_text(self._tokenizer, f"question {number}", worded, tokens)
-        return Plan(tuple(trees), tuple(warnings))
+            shared, own = budget.encode(at, opening), []
+            for ending in _distinct(at, (budget.encode(at, ending) for ending in endings.values())):
+                _check_hypothesis(at, size := len(shared) + len(ending), room)
+                read = len(cutter.tokens(state, frame + size) if cutter else state)
+                length = read + len(windows) * (frame + size)
+                budget.check_prompt(("state",) if read >= size else at, length)
+                budget.spend(("questions",), length)
+                own.append(ending)
+            asked.append(("".join([opening, *endings.values()]), shared, own))
+
+        trees: list[Tree] = []
+        warnings = unknown_text(self._tokenizer, "state", text, state)
+        for number, (worded, shared, own) in enumerate(asked, start=1):
+            for hypothesis in (shared + ending for ending in own):
+                premises = [cutter.tokens(state, frame + len(hypothesis))] if cutter else windows
+                trees += [self._pair(premise, hypothesis) for premise in premises]
+            warnings += unknown_text(
+                self._tokenizer, f"question {number}", worded, tuple(chain(shared, *own))
+            )
+        return Plan(tuple(trees), (*(cutter.warnings if cutter else ()), *warnings))
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
         """The log-odds of entailment, in the window that gives most. An option with no hypothesis has 0."""
@@ -93,6 +97,7 @@ class EntailmentLayout:
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
         """The state, and under it a hypothesis on each line. The tokens are all the pairs', end to end."""
+        self.plan(job)  # it refuses what the questions add up to
         found = []
         for question in job.questions:
             opening, endings = _hypotheses(question)
@@ -101,25 +106,31 @@ class EntailmentLayout:
             found.append((text, tuple(token for tree in trees for token in tree.prefix + tree.branches[0])))
         return found
 
-    def _check_hypotheses(self, at: Location, endings: Sequence[Tokens], longest: int, window: int) -> None:
-        if longest > (room := self._window - self._frame_tokens - window):
-            raise PromptTooLongError(
-                at,
-                f"with its longest option it is {longest} tokens long, and beside this state the limit is "
-                f"{room}; nothing is ever cut, so shorten the question or the option",
-            )
-        for position, ending in enumerate(endings):
-            if (first := endings.index(ending)) < position:
-                raise InvalidJobError(
-                    (*at, "criteria"),
-                    f"options {first + 1} and {position + 1} become the same tokens, so this model "
-                    "cannot tell them apart; word them differently",
-                )
-
     def _pair(self, premise: Tokens, hypothesis: Tokens) -> Tree:
         """A branch has the second token type. RoBERTa's frame, with two separators, has only the first."""
         first, second = self._start + premise + self._between, hypothesis + self._end
         return Tree(first, (second,)) if len(self._between) == 1 else Tree(first + second, ((),))
+
+
+def _check_hypothesis(at: Location, length: int, room: int) -> None:
+    if length > room:
+        raise PromptTooLongError(
+            at,
+            f"with one of its options it is {length} tokens long, and beside this state the limit is "
+            f"{room}; a question is never cut, so shorten it or the option",
+        )
+
+
+def _distinct(at: Location, endings: Iterable[Tokens]) -> Iterator[Tokens]:
+    positions: dict[Tokens, int] = {}
+    for position, ending in enumerate(endings, start=1):
+        if (first := positions.setdefault(ending, position)) < position:
+            raise InvalidJobError(
+                (*at, "criteria"),
+                f"options {first} and {position} become the same tokens, so this model "
+                "cannot tell them apart; word them differently",
+            )
+        yield ending
 
 
 def _hypotheses(question: Question) -> tuple[str, dict[str, str]]:

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from nimble_worker.core.errors import InvalidJobError, ModelError
 from nimble_worker.core.job import Job, Option, Question
-from nimble_worker.prompts.plan import Plan, Rows, Tokenizer, Tokens, Tree, check_length, refuse_images
+from nimble_worker.prompts.budget import Budget
+from nimble_worker.prompts.plan import Plan, Rows, Tokenizer, Tokens, Tree, refuse_images
+from nimble_worker.prompts.truncation import Cutter
 
 # A text of 2,048 tokens and 512 for its question. Attention's cost grows with the square.
 MAX_PROMPT_TOKENS = 2560
@@ -32,34 +34,51 @@ class LabelsLayout:
             raise ModelError(f"the labels layout needs a tokenizer with the control token {_END}")
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
-        refuse_images(job)
-        state = prose(job.state)
-        passage = self._tokenizer.encode(_passage(state))
-        trees, warnings = [], unknown_text(self._tokenizer, "state", state, passage, _IN_ENGLISH)
-        for number, question in enumerate(job.questions, start=1):
-            wording = _asking(question)
-            asked = self._tokenizer.encode(wording)
-            prefix = passage + asked + self._end
-            location = ("state",) if len(passage) >= len(asked) else ("questions", question.id)
-            check_length(len(prefix), self.max_prompt_tokens, max_prompt_tokens, location)
-            trees.append(Tree(prefix, self._replies(question)))
-            warnings += unknown_text(self._tokenizer, f"question {number}", wording, asked, _IN_ENGLISH)
-        return Plan(tuple(trees), tuple(warnings))
+        return self._draft(job, max_prompt_tokens)[1]
 
     def option_logits(self, job: Job, rows_by_tree: Sequence[Rows]) -> list[list[float]]:
         return [[_total(row) for row in rows] for rows in rows_by_tree]
 
     def prompts(self, job: Job) -> list[tuple[str, Tokens]]:
-        passage = _passage(prose(job.state))
+        state, plan = self._draft(job, None)
         return [
-            (f"{passage} {_asking(question)}", tree.prefix)
-            for question, tree in zip(job.questions, self.plan(job).trees, strict=True)
+            (f"{_passage(state)} {_asking(question)}", tree.prefix)
+            for question, tree in zip(job.questions, plan.trees, strict=True)
         ]
 
-    def _replies(self, question: Question) -> tuple[Tokens, ...]:
+    def _draft(self, job: Job, max_prompt_tokens: int | None) -> tuple[str, Plan]:
+        """And the state as it is read."""
+        refuse_images(job)
+        budget = Budget(self._tokenizer, job, self.max_prompt_tokens, max_prompt_tokens)
+        state, warnings = prose(job.state), list[str]()
+        if not job.truncation:
+            passage = budget.encode(("state",), _passage(state))
+        asked = []
+        for question in job.questions:
+            at, wording = ("questions", question.id), _asking(question)
+            tokens = budget.encode(at, wording) + self._end
+            told = 0 if job.truncation else len(passage)
+            budget.check_prompt(("state",) if told >= len(tokens) - 1 else at, told + len(tokens))
+            replies = self._replies(question, budget)
+            budget.spend(("questions",), told + len(tokens) + sum(map(len, replies)))
+            asked.append((wording, tokens, replies))
+        if job.truncation:
+            cutter = Cutter(job.truncation, budget.prompt_limit)
+            longest, encode = max(len(tokens) for _, tokens, _ in asked), self._tokenizer.encode
+            state = cutter.text(state, lambda text: len(encode(_passage(text))) + longest)
+            passage = encode(_passage(state))
+            budget.spend(("questions",), len(passage) * len(asked))
+            warnings += cutter.warnings
+        warnings += unknown_text(self._tokenizer, "state", state, passage, _IN_ENGLISH)
+        for number, (wording, tokens, _) in enumerate(asked, start=1):
+            warnings += unknown_text(self._tokenizer, f"question {number}", wording, tokens, _IN_ENGLISH)
+        trees = tuple(Tree(passage + tokens, replies) for _, tokens, replies in asked)
+        return state, Plan(trees, tuple(warnings))
+
+    def _replies(self, question: Question, budget: Budget) -> tuple[Tokens, ...]:
         positions: dict[Tokens, int] = {}
         for position, option in enumerate(question.options, start=1):
-            reply = self._tokenizer.encode(_reply(question, option)) + self._end
+            reply = budget.encode(("questions", question.id), _reply(question, option)) + self._end
             if reply in positions:
                 raise InvalidJobError(
                     ("questions", question.id, "criteria"),
@@ -124,6 +143,8 @@ def prose(value: object, nested: bool = False) -> str:
     """JSON without braces or quotes, which these models have seldom met and T5 has no tokens for."""
     if isinstance(value, str):
         return value
+    if type(value) is int:  # as JSON writes it, but faster
+        return str(value)
     if isinstance(value, Mapping):
         text = "; ".join(f"{key}: {prose(item, nested=True)}" for key, item in value.items())
     elif isinstance(value, Sequence):

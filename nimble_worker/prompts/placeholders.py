@@ -3,9 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
+from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.job import Job, Option
+
+_MOST_MENTIONS = 100_000
 
 
 def with_images_named(job: Job) -> Job:
@@ -16,10 +20,15 @@ def with_images_named(job: Job) -> Job:
     # Longest first, as one may be the start of another.
     pattern = re.compile("|".join(map(re.escape, sorted(placeholders, key=len, reverse=True))))
     mentions: dict[str | None, int] = {}
+    counted = count(1)
 
     def note(text: str) -> str:
-        for placeholder in pattern.findall(text):
-            mentions.setdefault(placeholder, len(mentions))
+        for found in pattern.finditer(text):
+            if next(counted) > _MOST_MENTIONS:
+                raise PromptTooLongError(
+                    ("assets",), f"are mentioned too often; the limit is {_MOST_MENTIONS} times"
+                )
+            mentions.setdefault(found[0], len(mentions))
         return text
 
     _reworded(job, note)

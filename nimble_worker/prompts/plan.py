@@ -42,11 +42,19 @@ class Tree:
     cached_tokens: int = 0
     tiles: tuple[Tile, ...] = ()
 
+    def row_width(self, multiple: int = 1) -> int:
+        """Of the prefix with its longest branch, padded."""
+        longest = len(self.prefix) + max(map(len, self.branches), default=0)
+        return longest + -longest % multiple
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """`row_multiple` is set where the graph shares nothing: it runs a padded row for each branch."""
+
     trees: tuple[Tree, ...]
     warnings: tuple[str, ...] = ()
+    row_multiple: int | None = None
 
     @property
     def token_count(self) -> int:
@@ -54,16 +62,20 @@ class Plan:
 
     @property
     def longest_row(self) -> int:
-        return max(len(tree.prefix) + max(map(len, tree.branches), default=0) for tree in self.trees)
+        return max(tree.row_width() for tree in self.trees)
 
     @property
     def tokens_computed(self) -> int:
         """A cached prefix was computed when the model loaded."""
+        if multiple := self.row_multiple:
+            return sum(len(tree.branches) * tree.row_width(multiple) for tree in self.trees)
         return self.token_count - sum(tree.cached_tokens for tree in self.trees)
 
     @property
     def tokens_saved(self) -> int:
         """How many more a whole row for each branch would take."""
+        if self.row_multiple:
+            return 0
         return sum(len(tree.prefix) * (len(tree.branches) - 1) + tree.cached_tokens for tree in self.trees)
 
 
@@ -155,11 +167,18 @@ def refuse_images(job: Job) -> None:
 def check_length(
     length: int, model_limit: int, caller_limit: int | None, location: Location, image_tokens: int = 0
 ) -> None:
-    limit = model_limit if caller_limit is None else min(model_limit, caller_limit)
-    if length > limit:
-        remedy = f", or send fewer or smaller images (they take {image_tokens})" if image_tokens else ""
-        raise PromptTooLongError(
-            location,
-            f"the prompt is {length} tokens long and the limit is {limit}; nothing is ever cut, "
-            f"so shorten the state or the questions{remedy}",
-        )
+    if length > (limit := prompt_limit(model_limit, caller_limit)):
+        raise too_long(location, str(length), limit, image_tokens)
+
+
+def prompt_limit(model_limit: int, caller_limit: int | None) -> int:
+    return model_limit if caller_limit is None else min(model_limit, caller_limit)
+
+
+def too_long(location: Location, length: str, limit: int, image_tokens: int = 0) -> PromptTooLongError:
+    remedy = f", or send fewer or smaller images (they take {image_tokens})" if image_tokens else ""
+    return PromptTooLongError(
+        location,
+        f"the prompt is {length} tokens long and the limit is {limit}; nothing is cut unasked, "
+        f"so shorten the state or the questions{remedy}",
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from pydantic_core import from_json, to_json
 
-from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError
+from nimble_worker.core.errors import CorruptModelError, ModelNotFoundError, ScoringError
 from nimble_worker.prompts.plan import Tokens
 
 Encoder = Callable[[str], Tokens]
@@ -19,6 +19,8 @@ Encoder = Callable[[str], Tokens]
 # Older files do not name their type. Only Unigram's vocabulary is a list, of scored pieces.
 _UNIGRAM_OR_WORDPIECE = re.compile(r'"vocab"\s*:\s*\[|"max_input_chars_per_word"\s*:')
 _POST_PROCESSOR = re.compile(r'"post_processor"\s*:\s*(?=\{)')
+# The library raises bare Exceptions, and for a panic a BaseException whose class cannot be imported.
+_STOPS = (KeyboardInterrupt, SystemExit)
 
 
 class FileTokenizer:
@@ -43,11 +45,22 @@ class FileTokenizer:
             else:
                 encoders = _encoders(source)
                 self._for_text, self._open_for_templates = encoders(True), lambda: encoders(False)
-        except Exception as error:  # the library raises bare Exceptions
+        except _STOPS:
+            raise
+        except BaseException as error:
             raise CorruptModelError(f"{self._name} is not a usable tokenizer.json: {error}") from error
 
     def encode(self, text: str) -> Tokens:
-        return self._for_text(text)
+        try:
+            return self._for_text(text)
+        except _STOPS:
+            raise
+        except BaseException as error:
+            # Not its message, which can quote the text.
+            raise ScoringError(
+                f"the tokenizer failed on this job's text, with {type(error).__name__}",
+                retryable=isinstance(error, MemoryError),
+            ) from None
 
     def encode_template(self, text: str) -> Tokens:
         return self._for_templates(text)

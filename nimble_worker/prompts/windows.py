@@ -6,8 +6,10 @@ from pydantic import BaseModel, PositiveInt
 
 from nimble_worker.core.errors import ModelError
 from nimble_worker.core.job import Job
+from nimble_worker.prompts.budget import Budget
 from nimble_worker.prompts.labels import prose, unknown_text
-from nimble_worker.prompts.plan import Plan, Tokenizer, Tokens, Tree, check_length, refuse_images
+from nimble_worker.prompts.plan import Plan, Tokenizer, Tokens, Tree, refuse_images
+from nimble_worker.prompts.truncation import Cutter
 
 # Of a whole job, with each window's control tokens.
 MAX_TEXT_TOKENS = 16_384
@@ -41,14 +43,21 @@ class TextReader:
 
     def plan(self, job: Job, max_prompt_tokens: int | None = None) -> Plan:
         refuse_images(job)
-        text = self.text(job)
-        tokens = self._tokenizer.encode(text)
+        budget = Budget(self._tokenizer, job, self.max_prompt_tokens, max_prompt_tokens)
+        state, prompt = prose(job.state), self._format.prompt
+        if cutter := job.truncation and Cutter(job.truncation, min(budget.prompt_limit, self._format.window)):
+            state = cutter.enough(state, lambda text: len(self._tokenizer.encode(self._cased(text))))
+        tokens = budget.encode(("state",), prompt + state, self._cased)
         start, body = self._start + tokens[: self._prompt_tokens], tokens[self._prompt_tokens :]
+        if cutter:
+            body = cutter.tokens(body, len(start + self._end))
         windows = split_evenly(body, self._room)
         length = len(body) + len(windows) * len(start + self._end)
-        check_length(length, self.max_prompt_tokens, max_prompt_tokens, ("state",))
+        budget.check_prompt(("state",), length)
+        budget.spend(("state",), length)
         trees = tuple(Tree(start + window + self._end, ((),)) for window in windows)
-        return Plan(trees, tuple(self._warnings(text, tokens)))
+        warnings = self._warnings(self._cased(prompt + state), tokens)
+        return Plan(trees, (*(cutter.warnings if cutter else ()), *warnings))
 
     def _warnings(self, text: str, tokens: Tokens) -> list[str]:
         """WordPiece also gives up on a whole word of known characters, if it is over 100 long."""

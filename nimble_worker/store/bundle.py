@@ -11,7 +11,7 @@ from nimble_worker.checkpoints.sources import FolderSource, require
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
 from nimble_worker.core.logs import log
-from nimble_worker.engine.rows_runner import RowsSpec
+from nimble_worker.engine.rows_runner import ROW_MULTIPLE, RowsSpec
 from nimble_worker.graph.inspection import read_graph
 from nimble_worker.prompts.nimble import Contract, NimbleLayout
 from nimble_worker.prompts.tokenizer import FileTokenizer
@@ -50,7 +50,9 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
     decision = read_validated(_Decision, require(source, DECISION_FILE))
     graph_path = require(source, BUNDLE_GRAPH_FILE)
     tokenizer = FileTokenizer(require(source, TOKENIZER_FILE))
-    layout = NimbleLayout(tokenizer, Contract.model_validate(decision.model_dump()))
+    layout = NimbleLayout(
+        tokenizer, Contract.model_validate(decision.model_dump()), row_multiple=ROW_MULTIPLE
+    )
     if list(layout.code_ids) != decision.codes.ids[: len(layout.code_ids)]:
         raise CorruptModelError(
             f"{folder}: the tokenizer gives the codes other ids than {DECISION_FILE} lists"

@@ -43,12 +43,13 @@ class Classifier(BlockingClassifier):
         gpu_tuning: str | None = None,
         cache_dir: PathLike | None = None,
         strict_model: bool = False,
+        max_job_tokens: int | None = None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> None:
         settings = model_settings(
             model=model, revision=revision, layout=layout, adapter=adapter, calibration=calibration,
             device=device, precision=precision, threads=threads, lanes=lanes, gpu_tuning=gpu_tuning,
-            cache_dir=cache_dir, strict_model=strict_model,
+            cache_dir=cache_dir, strict_model=strict_model, max_job_tokens=max_job_tokens,
         )  # fmt: skip
         self._pipelines = open_pipelines(settings, on_progress or ignore_progress, {}, to_serve=False)
 

@@ -1,5 +1,6 @@
 """A model on its device, and a job's way through it: tokenize, run, answer."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 from copy import copy
@@ -45,6 +46,7 @@ class Pipeline:
         found = found or find_model(settings, on_progress)
         engine = start_engine(found, settings, in_bulk)
         self.lanes, self._is_strict = engine.lanes, settings.strict_model
+        self._max_job_tokens = settings.max_job_tokens
         # A job whose questions are read has its text read for each option, and so fills a run by itself.
         is_packed = not found.model.reads_questions
         self.jobs_per_run = max(1, engine.packed_tokens // _TYPICAL_TOKENS) if is_packed else 1
@@ -63,6 +65,8 @@ class Pipeline:
         self._is_bare = isinstance(model.layout, Embedder) and not model.head
         # The job by which this model is checked.
         self.canary = model.layout.canary or (replace(CANARY, questions=()) if self.is_task else CANARY)
+        if self._max_job_tokens:  # a low limit must not fail the model
+            self.canary = replace(self.canary, max_job_tokens=sys.maxsize)
 
     @property
     def questions(self) -> tuple[Question, ...]:
@@ -79,7 +83,7 @@ class Pipeline:
             raise SettingsError(f"model: {self.name} is not an encoder, so no head can be trained on it")
 
         def prepare() -> tuple[Plan, Finish]:
-            plan = layout.plan(job)
+            plan = layout.plan(self._limited(job))
             if warnings is not None:
                 warnings.extend(plan.warnings)
             return plan, partial(layout.embedding, plan)
@@ -104,10 +108,15 @@ class Pipeline:
             # Whichever a job asks for, a task's questions are read as they were evaluated: all, in order.
             asked = {question.id: question for question in job.questions}
             whole = replace(job, questions=tuple(asked.get(each.id, each) for each in self.questions))
-        plan = model.layout.plan(whole, job.max_prompt_tokens)
+        plan = model.layout.plan(self._limited(whole), job.max_prompt_tokens)
         if not self.is_task:
             warnings += model.calibration.warnings(job.questions)
         return plan, partial(self._result, job, whole, plan, warnings)
+
+    def _limited(self, job: Job) -> Job:
+        if job.max_job_tokens or not self._max_job_tokens:
+            return job
+        return replace(job, max_job_tokens=self._max_job_tokens)
 
     def _result(self, job: Job, whole: Job, plan: Plan, warnings: list[str], rows: Sequence[Rows]) -> Result:
         model = self._model

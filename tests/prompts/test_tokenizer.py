@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from nimble_worker import ScoringError
 from nimble_worker.prompts.tokenizer import FileTokenizer
 from tests.tiny_models import letter_tokenizer
 
@@ -26,3 +27,16 @@ def test_a_word_added_after_a_control_token_keeps_its_id(tmp_path):
         control | {"id": size + 1, "content": "IBAN", "special": False},
     ]
     assert FileTokenizer(json.dumps(spec).encode()).encode("IBAN") == (size + 1,)
+
+
+def test_a_panic_of_the_library_becomes_an_error_that_does_not_quote_the_text():
+    class PanicException(BaseException):
+        pass
+
+    def panic(text):
+        raise PanicException(text)
+
+    tokenizer = FileTokenizer(json.dumps(letter_tokenizer()).encode())
+    tokenizer._for_text = panic
+    with pytest.raises(ScoringError, match=r"^the tokenizer failed on this job's text, with PanicException$"):
+        tokenizer.encode("private")

@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from nimble_worker import Classifier, ModelError
-from nimble_worker.core.job import questions_from
+from nimble_worker import Classifier, InvalidJobError, ModelError
+from nimble_worker.core.job import job_from, questions_from
+from nimble_worker.engine.session import Session
 from nimble_worker.store.bundle import bundle_calibration
 from tests.reference_jobs import JOBS, TICKET
 from tests.store.ollaya_bundle import write_bundle
@@ -67,4 +68,37 @@ def test_a_bundle_of_another_contract_is_refused(bundle, change, message):
 def test_a_broken_link_is_named(bundle):
     (bundle / "model.safetensors").resolve().unlink()
     with pytest.raises(ModelError, match=r"has no model\.safetensors"):
+        Classifier(bundle, device="cpu")
+
+
+def test_the_ticket_and_the_limit_count_every_token_that_the_graph_is_fed(bundle, monkeypatch):
+    fed, run = [], Session.run
+
+    def counted(session, feed, *others, **named):
+        fed.append(feed["input_ids"].size)
+        return run(session, feed, *others, **named)
+
+    with Classifier(bundle, device="cpu") as classifier:
+        monkeypatch.setattr(Session, "run", counted)
+        ticket = classifier.submit(job_from(TICKET))
+        assert ticket.result().usage.input_tokens < ticket.tokens == sum(fed)
+        assert ticket.tokens_saved == 0
+    with (
+        Classifier(bundle, device="cpu", max_job_tokens=ticket.tokens - 1) as classifier,
+        pytest.raises(InvalidJobError, match=f"{ticket.tokens} tokens to compute"),
+    ):
+        classifier.classify(**TICKET)
+
+
+def test_a_code_that_merges_with_the_template_s_ending_is_refused(bundle):
+    decision, spec = (json.loads((bundle / name).read_text()) for name in ("decision.json", "tokenizer.json"))
+    for template in decision["templates"].values():
+        template["post"] += "Answer: "
+    (bundle / "decision.json").write_text(json.dumps(decision))
+    Classifier(bundle, device="cpu").close()
+
+    spec["model"]["vocab"]["\u0120A"] = len(spec["model"]["vocab"])
+    spec["model"]["merges"].append(["\u0120", "A"])
+    (bundle / "tokenizer.json").write_text(json.dumps(spec))
+    with pytest.raises(ModelError, match="the code A merges with the end of the prompt's template"):
         Classifier(bundle, device="cpu")

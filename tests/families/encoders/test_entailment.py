@@ -10,7 +10,6 @@ from nimble_worker import InvalidJobError, SettingsError
 from nimble_worker.core.errors import PromptTooLongError
 from nimble_worker.core.job import job_from
 from nimble_worker.families.registry import family_from
-from nimble_worker.prompts.entailment import MAX_JOB_TOKENS
 from tests.families.encoders.rig import answer, layout_of, opened
 from tests.tiny_encoders import WINDOW, write_encoder
 from tests.tiny_entailment import FIXTURE, HYPOTHESES, JOB, WRITERS
@@ -119,14 +118,6 @@ def test_the_caller_s_limit_holds_for_each_hypothesis_with_the_state(layout):
     assert layout.plan(asked, 24).token_count == 48
     with pytest.raises(PromptTooLongError, match=r"state: .*24 tokens long and the limit is 23"):
         layout.plan(asked, 23)
-
-
-def test_a_job_s_work_is_bounded(layout):
-    # With its frame and hypothesis, a pair takes 32 tokens.
-    most = {f"q{number}": STATEMENT for number in range(MAX_JOB_TOKENS // 32)}
-    assert layout.plan(job("late " * 28, **most)).token_count == MAX_JOB_TOKENS
-    with pytest.raises(PromptTooLongError, match=rf"questions\.q992: .*limit is {MAX_JOB_TOKENS}"):
-        layout.plan(job("late " * 29, **most))
 
 
 def test_options_that_become_the_same_tokens_are_refused(layout):
