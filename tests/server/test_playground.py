@@ -1,5 +1,8 @@
+import csv
 import io
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +11,13 @@ import PIL.Image
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nimble_worker import Classifier
+from nimble_worker.core.errors import InvalidJobError, OverloadedError, PromptTooLongError
 from nimble_worker.core.job import Option, Question
+from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.question_sets import BUILT_IN, load_questions
+from tests import support
+from tests.server.rig import Running, eventually
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 AWKWARD = 'It\'s "$HOME" `id` \\n \\ é 😀 !!\nsecond line'
@@ -36,11 +44,49 @@ def visit(browser):
             page.on("pageerror", faults.append)
             page.on("request", lambda request: request.url.startswith(api.url) or faults.append(request.url))
             page.goto(api.url)
-            page.wait_for_selector(".question", state="attached")
+            expect(page.locator("#readiness")).to_have_text("Ready")
             return page
 
         yield opened
     assert faults == []
+
+
+@pytest.fixture(scope="module")
+def tasks_api(catalogue):
+    running = Running(lambda: Classifier(catalogue, threads=1)._pipelines)
+    yield running.when_ready()
+    running.stop()
+
+
+def answered(page):
+    page.click("#classify")
+    expect(page.locator("#results")).to_have_attribute("aria-busy", "false")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def expect_mistake(field, words):
+    expect(field).to_have_attribute("aria-invalid", "true")
+    expect(field).to_have_accessible_description(re.compile(re.escape(words)))
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        page.click(button)
+    return download.value.path()
+
+
+def give(page, picker, name, data):
+    page.set_input_files(picker, {"name": name, "mimeType": "text/plain", "buffer": data})
+
+
+def add_choice(page, name, options):
+    page.click("#add")
+    card = page.locator(".question").last
+    card.get_by_label("Name").fill(name)
+    card.get_by_label("Type").select_option("choice")
+    card.get_by_label("Question", exact=True).fill("Which?")
+    card.get_by_label("Options").fill(options)
+    return card
 
 
 def test_a_preset_is_asked_as_it_is_built_in(visit, api, scorer):
@@ -52,7 +98,6 @@ def test_a_preset_is_asked_as_it_is_built_in(visit, api, scorer):
         assert scorer.jobs[-1].questions == load_questions(name)
     expect(page.locator("#facts")).to_contain_text(scorer.fingerprint.id)
     expect(page.locator("#facts")).to_contain_text(" ms")
-    expect(page.locator("#readiness")).to_have_text("Ready")
 
 
 def test_the_keyboard_is_enough_and_markup_stays_text(visit, api, scorer):
@@ -78,6 +123,8 @@ def test_the_keyboard_is_enough_and_markup_stays_text(visit, api, scorer):
     replace_text(MARKUP)
     tab_to("[name=type]")
     page.keyboard.press("c")
+    tab_to("[name=instructions]")
+    replace_text("Which?")
     tab_to("[name=criteria]")
     replace_text(f"plain: ordinary\n{MARKUP}")
     page.keyboard.press("Control+Enter")
@@ -116,7 +163,7 @@ def test_the_copied_code_sends_the_same_job_and_holds_no_key(
     expect(page.locator("#copy")).to_have_text("Copied")
     code = page.evaluate("navigator.clipboard.readText()")
 
-    assert "s3cret" not in code
+    assert "s3cret" not in code + page.evaluate("JSON.stringify([localStorage, sessionStorage])")
     subprocess.run(
         [runner, "-c", code], env=os.environ | {"TYPESAFE_API_KEY": "s3cret"}, cwd=tmp_path, check=True
     )
@@ -171,7 +218,7 @@ def test_thresholds_are_edited_and_mark_answers(visit, api):
     page.select_option("#preset", "moderation")
     page.fill("#threshold", "80")
     page.click("#classify")
-    expect(page.get_by_role("alert")).to_contain_text("for 80%, write 0.8")
+    expect(page.get_by_role("alert")).to_have_text("Give a number from 0 to 1: for 80%, write 0.8.")
 
     page.fill("#threshold", "0,8")
     page.locator("[name=threshold]").first.fill("0.4")
@@ -180,26 +227,161 @@ def test_thresholds_are_edited_and_mark_answers(visit, api):
     expect(page.locator(".answer .hint")).to_have_text(["confidence 0.46"] * 3)  # tanh(1/2)
 
 
-def test_a_refusal_or_a_repeated_id_replaces_the_answers(visit, api):
+def test_each_mistake_is_marked_at_its_field_and_nothing_is_sent(visit, api, scorer):
     page = visit(api)
-    page.click("#classify")
-    page.wait_for_selector(".answer")
     page.fill("#text", " ")
+    card = add_choice(page, "team", "a\nb\na")
+    wording = card.get_by_label("Question", exact=True)
+    wording.fill("")
+    page.locator("[name=criteria]").nth(1).fill("maybe: who knows")
     page.click("#classify")
-    expect(page.get_by_role("alert")).to_have_text("state: is blank")
-    expect(page.locator(".answer")).to_have_count(0)
+    expect_mistake(page.locator("#text"), "Write or paste a text")
+    expect(page.locator("#text")).to_be_focused()
+    expect_mistake(card.get_by_label("Name"), "Another question is named “team”")
+    expect_mistake(wording, "Write the question")
+    expect_mistake(card.get_by_label("Options"), "Two options are named “a”")
+    expect_mistake(page.locator("[name=criteria]").nth(1), "Start each line with “yes: ”")
+    wording.fill("Which?")
+    expect(page.get_by_role("alert")).to_have_count(4)
+    assert scorer.jobs == []
 
-    page.click("#add")
-    page.keyboard.type(page.locator("[name=id]").first.input_value() + "\n")
-    expect(page.get_by_role("alert")).to_contain_text("Two questions are named")
+
+def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scorer):
+    page = visit(api)
+    card = add_choice(page, "a.b", "\n".join(map(str, range(256))))
+    page.click("#classify")
+    expect_mistake(card.get_by_label("Options"), "“Options” has 256 options; a choice takes 1 to 255.")
+
+    card.get_by_label("Remove").click()
+    scorer.error = PromptTooLongError(("questions", "team"), "the limit is 9, so shorten the state")
+    page.click("#classify")
+    expect_mistake(page.locator("#text"), "the limit is 9, so shorten the text.")
+
+
+def test_options_keep_the_order_typed_and_a_lone_line_is_a_list(visit, api, scorer):
+    page = visit(api)
+    page.select_option("#preset", "sentiment")
+    add_choice(page, "9", "refund\n10: ten, or so\n2")
+    expect(add_choice(page, "1", "c, b,a").locator(".count")).to_have_text("3 options")
+    answered(page)
+    expect(page.locator(".answer h3")).to_have_text(["sentiment", "9", "1"])
+    expect(page.locator(".answer").nth(1).locator(".label")).to_have_text(["refund", "10", "2"])
+    page.get_by_label("Python", exact=True).check()
+    exec(page.locator("#snippet").text_content(), {})
+    for job in scorer.jobs:
+        assert [
+            (question.id, [option.key for option in question.options]) for question in job.questions[1:]
+        ] == [
+            ("9", ["refund", "10", "2"]),
+            ("1", ["c", "b", "a"]),
+        ]
+    assert len(scorer.jobs) == 2
+
+
+def test_a_set_is_loaded_kept_through_a_reload_and_downloaded_unchanged(visit, api, scorer, tmp_path):
+    questions = {
+        "7": {
+            "type": "choice",
+            "instructions": {"ask": "Which?"},
+            "criteria": {"10": "a\nb", "2": None, "x: y": None},
+        },
+        "3": {"type": "noul", "threshold": 0.25, "criteria": {"true": "it is"}},
+        "__proto__": {
+            "type": "score",
+            "instructions": 'Say "when":',
+            "criteria": ["low, or so", {"2": 1, "1": 2}],
+        },
+    }
+    (file := tmp_path / "set.json").write_text(
+        json.dumps({"threshold": 0.5, "questions": questions}), "utf-16"
+    )
+    page = visit(api)
+    give(page, "#set-picker", "bad.json", b'{"q": {"type": "choice", "options": ["a", "b"]}}')
+    expect_mistake(page.locator("#load"), "did you mean criteria?")
+    page.set_input_files("#set-picker", file)
+    expect(page.locator(".question")).to_have_count(3)
+    page.fill("#text", AWKWARD)
+    page.reload()
+    expect(page.locator("#text")).to_have_value(AWKWARD)
+    answered(page)
+    assert repr(scorer.jobs[0].questions) == repr(load_questions(file))
+    assert repr(load_questions(downloaded(page, "#save"))) == repr(load_questions(file))
+
+    options = page.get_by_label("Options")
+    options.fill(options.input_value() + "\n1")
+    assert [option.key for option in load_questions(downloaded(page, "#save"))[0].options] == [
+        "10",
+        "2",
+        "x: y",
+        "1",
+    ]
+    other_tab = visit(api)
+    expect(other_tab.locator(".question")).to_have_count(3)
+    expect(other_tab.locator("#text")).to_have_value("")
+
+
+def test_work_that_presets_replaced_can_be_had_back(visit, api):
+    page = visit(api)
+    page.select_option("#preset", "sentiment")
+    expect(page.locator("#undo")).to_be_hidden()
+    add_choice(page, "mine", "unfinished")
+    expect(page.locator("#preset")).to_have_value("")
+    for name in ("triage", "moderation"):
+        page.select_option("#preset", name)
+    expect(page.locator(".question")).to_have_count(3)
+    page.reload()
+    page.click("#undo")
+    expect(page.locator(".question")).to_have_count(2)
+    expect(page.get_by_label("Options").last).to_have_value("unfinished")
+
+
+def test_a_slow_job_shows_work_can_be_stopped_and_is_stale_if_edited_meanwhile(visit, api, scorer):
+    page = visit(api)
+    page.fill("#text", "hold on")
+    page.click("#classify")
+    expect(page.locator("#working")).to_be_visible()
+    eventually(lambda: scorer.held)
+    page.click("#stop")
+    expect(page.locator("#working")).to_be_hidden()
+    eventually(scorer.held[0][0].cancelled)
+
+    page.click("#classify")
+    eventually(lambda: len(scorer.held) == 2)
+    page.fill("#text", "something else")
+    scorer.release()
+    expect(page.locator("#stale")).to_be_visible()
+    page.fill("#text", "hold on")
+    expect(page.locator("#stale")).to_be_hidden()
+    page.get_by_label("Question", exact=True).first.fill("Other words?")
+    expect(page.locator("#stale")).to_be_visible()
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_the_copied_python_waits_as_long_as_the_server_may_take(visit, serve, scorer, has_own):
+    scorer.questions = load_questions("sentiment") if has_own else ()
+    page = visit(serve(job_deadline_seconds=900))
+    page.fill("#text", "hello")
+    page.get_by_label("Python", exact=True).check()
+    exec(page.locator("#snippet").text_content(), names := {})
+    response = getattr(names["response"], "raw_http_response", names["response"])
+    assert response.request.extensions["timeout"]["read"] > 900
 
 
 def test_it_follows_the_colour_scheme_and_fits_a_phone(visit, api):
     page = visit(api)
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.click("#classify")
-    page.wait_for_selector(".answer")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.set_viewport_size({"width": 320, "height": 600})
+    answered(page)
+    expect(page.locator(".answer").first).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    share = page.locator(".share").first
+    height = share.bounding_box()["height"]
+    assert share.evaluate("it => (it.textContent = '100.0%', it.scrollWidth <= it.clientWidth)")
+    assert share.bounding_box()["height"] == height
+
+    give(page, "#file-picker", "a_long_name" * 9 + ".csv", b"text\n" + b"word" * 99)
+    answered(page)
+    expect(page.locator("#download")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
     def red(scheme):
         page.emulate_media(color_scheme=scheme)
@@ -211,8 +393,12 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(visit, api):
 def test_it_opens_with_a_models_own_questions_and_folds_a_long_answer(visit, serve, scorer):
     labels = [*(f"label {number}" for number in range(299)), MARKUP]
     scorer.questions = (Question("label", "choice", None, tuple(Option(key, None) for key in labels)),)
+    enqueue = scorer.enqueue
+    scorer.enqueue = lambda job: enqueue(
+        job if job is scorer.canary else with_own_questions(job, scorer.questions)
+    )
     page = visit(serve())
-    expect(page.locator("#own summary")).to_have_text(["label: a choice (300)"])
+    expect(page.locator("#own summary")).to_have_text(["300 options"])
     expect(page.locator("#add")).to_be_hidden()
     page.fill("#text", AWKWARD)
     page.click("#classify")
@@ -224,3 +410,106 @@ def test_it_opens_with_a_models_own_questions_and_folds_a_long_answer(visit, ser
     page.get_by_label("Python", exact=True).check()
     exec(page.locator("#snippet").text_content(), {})
     assert [(job.state, job.questions) for job in scorer.jobs] == [(AWKWARD, scorer.questions)] * 2
+
+
+def test_a_task_is_chosen_and_shows_its_own_questions_and_what_is_unfamiliar(visit, tasks_api, catalogue):
+    page = visit(tasks_api)
+    expect(page.locator("#task option")).to_have_text(["mood", "refunds", "routing"])
+    expect(page.locator("#own")).to_contain_text("Is the writer angry?")
+    page.select_option("#task", "routing")
+    expect(page.locator("#own h3")).to_have_text(["team", "refund"])
+    expect(page.locator("#job :is(input, textarea, select):visible")).to_have_count(
+        3
+    )  # task, text, threshold
+    with Classifier(catalogue, threads=1) as classifier:
+        strange = "\u2603" * 40
+        expected = classifier.classify(strange, task="routing").answers["team"]
+    assert expected.unfamiliar
+    page.fill("#text", strange)
+    answered(page)
+    team = page.locator(".answer").first
+    expect(team.locator("strong")).to_have_text(expected.choice)
+    expect(team.locator(".badge")).to_have_text(["review", "unfamiliar"])
+    page.get_by_label("Python", exact=True).check()
+    exec(page.locator("#snippet").text_content(), names := {})
+    assert names["response"].json()["model"] == "routing"
+
+    page.select_option("#task", "refunds")
+    expect(page.locator("#stale")).to_be_visible()
+    page.reload()
+    expect(page.locator("#task")).to_have_value("refunds")
+
+
+def test_a_dropped_csv_is_answered_and_downloaded_as_batch_would(visit, tasks_api, catalogue, tmp_path):
+    lines = [
+        "id;Text",
+        '1;"Où est; mon\ncolis ?"',
+        ";",
+        "3;",
+        "4;=1+1",
+        f"5;{MARKUP}",
+        "6;too;many",
+        "7;" + "\u2603" * 40,
+    ]
+    (file := tmp_path / "export.csv").write_text("\n".join(lines), "utf-16", newline="\r\n")
+    page = visit(tasks_api)
+    page.select_option("#task", "routing")
+    page.evaluate(
+        """bytes => {
+          const dataTransfer = new DataTransfer();
+          dataTransfer.items.add(new File([new Uint8Array(bytes)], "export.csv"));
+          document.body.dispatchEvent(new DragEvent("drop", { bubbles: true, dataTransfer }));
+        }""",
+        list(file.read_bytes()),
+    )
+    answered(page)
+    expect(page.locator(".counts")).to_have_text(
+        re.compile("^4 of 6 rows answered · 2 with an error.*1 blank")
+    )
+    expect(page.locator("th")).to_have_text(["Row", "Text", "team", "refund"])
+    expect(page.locator("td:first-child")).to_have_text(["2", "5", "6", "7", "8", "9"])
+    expect(page.locator("tr").last).to_contain_text("unfamiliar")
+    assert page.locator("main img, main b").count() == 0
+
+    saved = downloaded(page, "#download").read_bytes()
+    flags = f"--model {catalogue} --task routing --threads 1 -o {tmp_path / 'batch.csv'}"
+    assert support.run_command("batch", file, *flags.split()).returncode == 3
+    assert saved == (tmp_path / "batch.csv").read_bytes()
+    assert b"4,'=1+1," in saved
+
+
+def test_a_csv_says_what_it_needs_and_a_stopped_run_accounts_for_every_row(visit, api, scorer):
+    page = visit(api)
+    page.select_option("#preset", "sentiment")
+    give(page, "#file-picker", "t.csv", b'id,body\n1,"fine\n' + b"2,hold\n" * 6)
+    expect_mistake(page.locator("#no-quotes"), "set “Quotes are plain text”")
+    page.check("#no-quotes")
+    page.click("#classify")
+    expect_mistake(page.locator("#column"), "Choose the column")
+    page.select_option("#column", "body")
+    page.click("#classify")
+    expect(page.locator(".counts")).to_have_text("1 of 7 rows answered")
+    page.keyboard.press("Escape")
+    expect(page.locator(".counts")).to_have_text("1 of 7 rows answered · 6 with an error")
+    with downloaded(page, "#download").open(encoding="utf-8-sig") as file:
+        first, *rest = csv.DictReader(file)
+    assert (first["body"], first["sentiment_answer"], first["error"]) == ('"fine', "positive", "")
+    assert [row["error"] for row in rest] == [
+        f"row {n}: was not answered, as the run was stopped" for n in range(3, 9)
+    ]
+
+
+def test_a_rows_refusal_harms_no_other_row_and_a_full_queue_is_waited_for(visit, api, scorer):
+    errors = iter([None, OverloadedError("full"), None])
+    enqueue = scorer.enqueue
+
+    def failing(job):
+        scorer.error = InvalidJobError(("state",), "is odd") if job.state == "odd" else next(errors)
+        return enqueue(job)
+
+    page = visit(api)
+    scorer.enqueue = failing
+    give(page, "#file-picker", "t.csv", b"text\nodd\none\ntwo\n")
+    answered(page)
+    expect(page.locator(".counts")).to_have_text("2 of 3 rows answered · 1 with an error")
+    assert [job.state for job in scorer.jobs] == ["odd", "one", "two", "two"]

@@ -1,37 +1,51 @@
-// Draws a result. Everything is set as text, never as markup: labels are the user's own.
+// Draws a result.
 
-const answers = document.querySelector("#answers");
-const facts = document.querySelector("#facts");
+import { element, find } from "./dom.js";
+import { asText } from "./json.js";
+
 const MOST_SHOWN = 8;
-const UNFAMILIAR = "Unfamiliar: this is unlike the rows that the model was trained on.";
+const UNFAMILIAR = "Unfamiliar: this is unlike the rows that the model was trained on, so check its answers.";
+const BADGES = { review: "A person should check this answer", unfamiliar: UNFAMILIAR };
+
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const likeliest = (options) => options.reduce((leader, option) => (option.share > leader.share ? option : leader));
 
 /** `ranked` is for a model's own questions: their order means nothing, and there may be thousands. */
-export function showResult(result, milliseconds, ranked) {
+export function showAnswers(result, ranked) {
   const all = Object.entries(result.answers);
-  const notices = [...(all[0][1].unfamiliar ? [UNFAMILIAR] : []), ...(result.warnings ?? [])];
+  const notices = [...(all.some(([, answer]) => answer.unfamiliar) ? [UNFAMILIAR] : []), ...(result.warnings ?? [])];
   const isTag = ([, answer]) => ranked && answer.type === "noul";
   const tags = all.filter(isTag).sort(([, a], [, b]) => b.noul - a.noul);
   const draw = ([id, answer]) => card(id, answer, ranked);
-  answers.replaceChildren(
+  find("answers").replaceChildren(
     ...notices.map((notice) => element("p", "notice warning", notice)),
     ...all.filter((entry) => !isTag(entry)).map(draw),
     ...folded(tags, draw, tags.filter(([, answer]) => answer.noul > 0.5).length),
   );
+}
+
+/** `milliseconds` is given for a lone job. */
+export function showFacts(result, milliseconds) {
   const { id, ...parts } = result.fingerprint;
   const fingerprint = fact("Fingerprint", id);
   fingerprint.title = Object.entries(parts).map(([name, value]) => `${name}: ${value}`).join("\n");
-  facts.replaceChildren(
-    fact("Latency", `${Math.round(milliseconds)} ms`),
-    fact("Tokens", String(result.usage.input_tokens)),
-    fact("Model", result.model),
-    fingerprint,
-  );
-  facts.hidden = false;
+  const costs = [fact("Latency", `${Math.round(milliseconds)} ms`), fact("Tokens", `${result.usage.input_tokens}`)];
+  find("facts").replaceChildren(...(milliseconds ? costs : []), fact("Model", result.model), fingerprint);
 }
 
 export function clearResult() {
-  answers.replaceChildren();
-  facts.hidden = true;
+  find("answers").replaceChildren();
+  find("facts").replaceChildren();
+}
+
+export function summaryOf(answer) {
+  const { label, share } = likeliest(optionsOf(answer));
+  return { label, share: percent(share) };
+}
+
+export function badges(answer) {
+  const set = Object.entries(BADGES).filter(([flag]) => answer[flag]);
+  return set.map(([flag, title]) => Object.assign(element("span", `badge ${flag}`, flag), { title }));
 }
 
 /** The first few, and the rest once they are asked for. */
@@ -47,14 +61,14 @@ function card(id, answer, ranked) {
   const options = optionsOf(answer);
   const isRanked = answer.type === "choice" && (ranked || options.length > 2 * MOST_SHOWN);
   if (isRanked) options.sort((a, b) => b.share - a.share);
-  const best = options.reduce((leader, option) => (option.share > leader.share ? option : leader));
+  const best = likeliest(options);
   const verdict = answer.type === "score" ? `${answer.score.toFixed(2)} of ${options.length - 1}` : best.label;
   // A yes or no shows its confidence only where a threshold is compared with it.
   const confidence = answer.confidence ?? ("review" in answer ? Math.abs(2 * answer.noul - 1) : null);
   const heading = [
     element("h3", "", id),
     element("strong", "", verdict),
-    ...(answer.review ? [element("span", "review", "review")] : []),
+    ...badges(answer),
     element("span", "hint", confidence === null ? "" : `confidence ${confidence.toFixed(2)}`),
   ];
   return element(
@@ -70,7 +84,7 @@ function optionsOf(answer) {
     return [{ label: "yes", share: answer.noul }, { label: "no", share: 1 - answer.noul }];
   }
   return Object.entries(answer.probabilities).map(([key, share]) => ({
-    label: answer.type === "score" ? `${key} · ${answer.legend[key]}` : key,
+    label: answer.type === "score" ? `${key} · ${asText(answer.legend[key])}` : key,
     share,
   }));
 }
@@ -83,16 +97,10 @@ function row({ label, share }, isBest) {
     isBest ? "option best" : "option",
     element("span", "label", label),
     element("div", "track", bar),
-    element("span", "share", `${(100 * share).toFixed(1)}%`),
+    element("span", "share", percent(share)),
   );
 }
 
 function fact(name, value) {
   return element("div", "", element("dt", "", name), element("dd", "", value));
-}
-
-export function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
 }

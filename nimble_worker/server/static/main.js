@@ -1,98 +1,135 @@
 // Joins the form, the server and the answers.
 
-import { clearResult, showResult } from "./answers.js";
-import { addQuestion, readQuestions, showOwnQuestions, showQuestions, thresholdIn } from "./editor.js";
+import { clearResult, showAnswers, showFacts } from "./answers.js";
+import { call } from "./api.js";
+import { find } from "./dom.js";
+import "./drops.js";
+import { checked, fieldAt, readQuestions, thresholdIn } from "./editor.js";
 import { readImages } from "./images.js";
+import { Mistakes, sentence, unmark, unmarkAll } from "./mistakes.js";
+import { keepWork, restoreWork } from "./sets.js";
 import * as snippets from "./snippets.js";
+import { classifyFile, fileVersion, hasFile } from "./table.js";
+import { knowsTasks, learnTasks, ownQuestions, taskName } from "./tasks.js";
 
-const SAMPLES = {
-  triage: "I was charged twice for my March invoice. Please refund one of the payments today.",
-  moderation: "You are an idiot and nobody here wants to read your garbage.",
-  sentiment: "The battery lasts all week and the screen is gorgeous. Best purchase this year.",
-};
 const POLL_MILLISECONDS = 2000;
 
-const find = (id) => document.getElementById(id);
-// Relative, so that the page also works under a proxy's path prefix.
 const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
-let pending;
-// Undefined until the server has said.
-let hasOwnQuestions;
+const keptTask = restoreWork();
+const learn = () => learnTasks(keptTask);
+// The run in progress, and the input that the answers on show are for.
+let pending, asked;
 
-function readJob() {
-  const asked = hasOwnQuestions ? {} : { questions: readQuestions() };
-  return { state: find("text").value, ...asked, ...thresholdIn(find("threshold")) };
+function readJob(marks) {
+  const state = hasFile() ? undefined : find("text").value;
+  const threshold = thresholdIn(find("threshold"), marks);
+  return { model: taskName(), state, ...(ownQuestions() ? {} : { questions: readQuestions(marks) }), ...threshold };
 }
 
-function authorization() {
-  const key = find("key").value.trim();
-  if (/[^!-~]/.test(key)) throw new Error("An API key is printable ASCII without spaces.");
-  return key ? { Authorization: `Bearer ${key}` } : {};
+function currentInput() {
+  const images = readImages().map(({ name, size, lastModified }) => [name, size, lastModified]);
+  return JSON.stringify([readJob([]), fileVersion() ?? images]);
 }
 
-async function learnQuestions() {
-  const response = await fetch("v1/models", { headers: authorization() }).catch(() => null);
-  const [model] = response?.ok ? (await response.json()).models : [];
-  if (!model) return;
-  hasOwnQuestions = "questions" in model;
-  showOwnQuestions(model.questions);
-  if (hasOwnQuestions && !pending && Object.values(SAMPLES).includes(find("text").value)) find("text").value = "";
-  showSnippet();
-}
-
-async function classify() {
-  pending?.abort(); // the server then drops that job
-  const request = (pending = new AbortController());
-  find("results").ariaBusy = "true";
-  find("results").classList.remove("stale");
-  try {
-    if (hasOwnQuestions === undefined) await learnQuestions();
-    const started = performance.now();
-    const result = await post(readJob(), readImages(), request.signal);
-    showResult(result, performance.now() - started, hasOwnQuestions);
-    find("error").hidden = true;
-  } catch (error) {
-    if (request.signal.aborted) return;
-    clearResult();
-    Object.assign(find("error"), { textContent: error.message, hidden: false });
-  }
-  find("results").ariaBusy = "false";
-  find("answers-title").scrollIntoView({ block: "nearest" });
-}
-
-function formOf(job, images) {
+function requestOf(job) {
+  if (!readImages().length) return job;
   const form = new FormData();
   form.append("request", JSON.stringify(job));
-  for (const image of images) form.append("images", image);
+  for (const image of readImages()) form.append("images", image);
   return form;
 }
 
-async function post(job, images, signal) {
-  const headers = { ...authorization(), ...(images.length ? {} : { "Content-Type": "application/json" }) };
-  const body = images.length ? formOf(job, images) : JSON.stringify(job);
-  const response = await fetch("v1/systemone", { method: "POST", headers, body, signal }).catch(() => {
-    const orImages = images.length ? " Or an image is too large, or its file has changed." : "";
-    throw new Error(`The server cannot be reached. Is it still running?${orImages}`);
+async function ask(signal) {
+  if (!knowsTasks()) await learn();
+  const job = checked((marks) => {
+    const isEmpty = !hasFile() && !find("text").value.trim() && !readImages().length;
+    if (isEmpty) marks.push([find("text"), "Write or paste a text to classify."]);
+    return readJob(marks);
   });
-  if (response.ok) return response.json();
-  if (response.status === 401) {
-    find("key-row").hidden = false;
-    find("key").focus();
-    showSnippet();
-    throw new Error(headers.Authorization ? "The API key is wrong." : "This server needs an API key.");
+  const input = currentInput();
+  if (hasFile()) {
+    clearResult();
+    asked = input;
+    showStaleness();
+    return classifyFile(job, signal, showFacts);
   }
-  const refusal = await response.json().catch(() => null);
-  // A fleet's model may have been changed.
-  if (refusal?.error?.field?.startsWith("questions")) await learnQuestions();
-  throw new Error(refusal?.error?.message ?? `The server replied with status ${response.status}.`);
+  const started = performance.now();
+  const result = await call("systemone", requestOf(job), { signal });
+  showAnswers(result, !job.questions);
+  showFacts(result, performance.now() - started);
+  asked = input;
+  revealResults();
+}
+
+async function classify() {
+  if (pending && hasFile()) return;
+  pending?.abort(); // the server then drops that job
+  const run = (pending = new AbortController());
+  unmarkAll();
+  find("error").hidden = true;
+  showBusy(true);
+  try {
+    await ask(run.signal);
+  } catch (error) {
+    if (!run.signal.aborted) await showFailure(error);
+  }
+  if (pending !== run) return;
+  pending = null;
+  showBusy(false);
+  showStaleness();
+}
+
+async function showFailure(error) {
+  // A fleet's tasks may have been changed.
+  const hasChanged = ["model", "questions"].includes(error.location?.[0]) && (await learn().catch(() => false));
+  const mistakes = error instanceof Mistakes ? error : !hasChanged && mistakeOf(error);
+  if (mistakes) return mistakes.show();
+  if (!hasFile()) clearResult();
+  const message = hasChanged ? "The server's tasks have changed. Check the questions, and classify again." : error.message;
+  Object.assign(find("error"), { textContent: sentence(message), hidden: false });
+  revealResults();
+}
+
+/** The server's refusal, at its field and under that field's label. */
+function mistakeOf({ code, location: [part, id, key] = [], reason }) {
+  const say = (field, subject) => {
+    const words = `${subject} ${reason}`.replace(/\bstate\b/g, "text").replace(/\bnoul\b/g, "yes or no");
+    return field?.checkVisibility() && new Mistakes([field, sentence(words.trim())]);
+  };
+  if (code === "prompt_too_long") return say(find("text"), "Too long for this model:");
+  if (part === "state") return say(find("text"), "The text");
+  if (part === "images") return say(find("text"), `${readImages()[id]?.name ?? "Images"}:`);
+  if (part !== "questions") return null;
+  const field = fieldAt(id, key);
+  return field ? say(field, `“${field.labels[0].querySelector("span").textContent}”`) : say(find("add"), "The set");
+}
+
+function showBusy(isBusy) {
+  if (!isBusy && document.activeElement === find("stop")) find("classify").focus();
+  find("results").ariaBusy = `${isBusy}`;
+  find("classify").textContent = isBusy ? "Classifying…" : "Classify";
+  document.body.classList.toggle("busy", isBusy);
+}
+
+function showStaleness() {
+  const isStale = Boolean(find("answers").firstChild) && asked !== currentInput();
+  find("results").classList.toggle("stale", isStale);
+  find("stale").hidden = !isStale;
+}
+
+/** On a phone they are under all the questions, and beside them they may have been scrolled away. */
+function revealResults() {
+  const { top } = find("results").getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) find("results").scrollIntoView();
 }
 
 function showSnippet() {
   const write = snippets[find("language").querySelector(":checked").value];
+  const names = readImages().map((image) => image.name);
   find("copy").textContent = "Copy";
+  if (hasFile()) return;
   try {
-    const names = readImages().map((image) => image.name);
-    find("snippet").textContent = write(baseUrl, readJob(), names, !find("key-row").hidden);
+    find("snippet").textContent = write(baseUrl, checked(readJob), names, !find("key-row").hidden);
   } catch (error) {
     find("snippet").textContent = `# ${error.message}`;
   }
@@ -109,27 +146,23 @@ async function copySnippet() {
   }
 }
 
+// Classify reports whatever is wrong.
+const learnQuietly = () => learn().catch(showSnippet);
+
 async function watchReadiness() {
   const response = await fetch("ready").catch(() => null);
   const text = response ? (response.ok ? "Ready" : "Waiting for a model…") : "Server unreachable";
   const isNews = find("readiness").textContent !== text;
+  if (isNews && response?.ok) await learnQuietly();
   if (isNews) find("readiness").textContent = text;
   find("readiness").classList.toggle("ready", Boolean(response?.ok));
   setTimeout(watchReadiness, POLL_MILLISECONDS);
-  if (isNews && response?.ok) await learnQuestions();
 }
 
 function edited() {
-  find("results").classList.toggle("stale", !find("facts").hidden);
+  keepWork(taskName() ?? keptTask);
+  showStaleness();
   showSnippet();
-}
-
-function usePreset(questionSets) {
-  const name = find("preset").value;
-  const text = find("text");
-  if (!text.value || Object.values(SAMPLES).includes(text.value)) text.value = SAMPLES[name] ?? "";
-  showQuestions(questionSets[name]);
-  edited();
 }
 
 find("job").addEventListener("submit", (event) => {
@@ -137,23 +170,22 @@ find("job").addEventListener("submit", (event) => {
   classify();
 });
 document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape") pending?.abort();
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
   classify();
 });
-find("job").addEventListener("input", edited);
-find("add").addEventListener("click", () => {
-  const { id } = addQuestion().elements;
-  id.focus();
-  id.select();
+find("job").addEventListener("input", ({ target }) => {
+  unmark(target === find("images") ? find("text") : target);
   edited();
 });
+find("file").addEventListener("change", showStaleness);
+find("stop").addEventListener("click", () => pending?.abort());
+find("key").addEventListener("change", learnQuietly);
+addEventListener("focus", learnQuietly);
 find("language").addEventListener("change", showSnippet);
 find("copy").addEventListener("click", copySnippet);
 if (navigator.userAgent.includes("Mac")) find("modifier").textContent = "⌘";
 
-const questionSets = await (await fetch("playground/question-sets.json")).json();
-find("preset").append(...Object.keys(questionSets).map((name) => new Option(name)));
-find("preset").addEventListener("change", () => usePreset(questionSets));
-usePreset(questionSets);
+edited();
 watchReadiness();

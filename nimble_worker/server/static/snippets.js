@@ -1,6 +1,11 @@
 // The request as code to paste. The key is named by its variable, never written out,
 // and an image by its file's name: a browser does not know the folder.
 
+import { limits } from "./api.js";
+
+// Python's clients give up after 5 or 10 seconds. The server answers or refuses by its own deadline.
+const TIMEOUT = `timeout=${Math.ceil(limits.deadlineSeconds) + 10}`;
+
 export function curl(baseUrl, job, images, needsKey) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const json = JSON.stringify(job, null, 2);
@@ -16,7 +21,7 @@ export function curl(baseUrl, job, images, needsKey) {
   ].join(" \\\n  ");
 }
 
-/** TypeSafe's SDK sends no job without questions. */
+/** TypeSafe's SDK sends no job without questions, nor a question without wording. */
 function plainPython(baseUrl, job, images, needsKey) {
   const files = images.map((name) => `("images", open(${literal(name)}, "rb"))`);
   return [
@@ -29,16 +34,15 @@ function plainPython(baseUrl, job, images, needsKey) {
     `    ${literal(`${baseUrl}/v1/systemone`)},`,
     ...(needsKey ? ['    headers={"Authorization": "Bearer " + os.environ["TYPESAFE_API_KEY"]},'] : []),
     ...(images.length ? ['    data={"request": json.dumps(job)},', `    files=[${files.join(", ")}],`] : ["    json=job,"]),
+    `    ${TIMEOUT},`,
     ")",
     'print(response.raise_for_status().json()["answers"])',
   ].join("\n");
 }
 
 export function python(baseUrl, job, images, needsKey) {
-  if (!job.questions) return plainPython(baseUrl, job, images, needsKey);
-  for (const [id, { type, instructions, criteria }] of Object.entries(job.questions)) {
-    if (type === "noul" && !instructions && !criteria) throw new Error(`Say what to ask in “${id}”: the SDK needs it.`);
-  }
+  const isWorded = job.questions && Object.values(job.questions).every(({ instructions }) => instructions);
+  if (!isWorded) return plainPython(baseUrl, job, images, needsKey);
   const key = needsKey ? ")  # reads TYPESAFE_API_KEY" : ', api_key="unused")';
   const when = (condition, ...lines) => (condition ? lines : []);
   const assets = images.map((name, index) => `        "<image ${index + 1}>": Image(Path(${literal(name)})),`);
@@ -47,8 +51,9 @@ export function python(baseUrl, job, images, needsKey) {
     ...when(images.length, "from pathlib import Path", ""),
     `from typesafe_sdk import ${images.length ? "Image, " : ""}TypeSafeClient  # pip install typesafe-sdk`,
     "",
-    `client = TypeSafeClient(base_url=${literal(baseUrl)}${key}`,
+    `client = TypeSafeClient(base_url=${literal(baseUrl)}, ${TIMEOUT}${key}`,
     "response = client.system_one(",
+    ...when(job.model, `    model=${literal(job.model)},`),
     `    state=${literal(job.state)},`,
     `    questions=${literal(job.questions, "    ")},`,
     ...when(images.length, "    assets={", ...assets, "    },"),
@@ -60,9 +65,12 @@ export function python(baseUrl, job, images, needsKey) {
 
 function literal(value, indent = "") {
   if (value === null) return "None";
+  if (typeof value === "boolean") return value ? "True" : "False";
   if (typeof value !== "object") return JSON.stringify(value);
   if (Array.isArray(value)) return `[${value.map((item) => literal(item)).join(", ")}]`;
   const inner = `${indent}    `;
-  const members = Object.entries(value).map(([key, item]) => `${inner}${literal(key)}: ${literal(item, inner)},\n`);
+  const members = Object.entries(value)
+    .filter(([, item]) => item !== undefined)
+    .map(([key, item]) => `${inner}${literal(key)}: ${literal(item, inner)},\n`);
   return `{\n${members.join("")}${indent}}`;
 }
