@@ -1,4 +1,21 @@
-"""nimble-worker beside CTranslate2, llama.cpp and transformers, as JSON lines: `make bench-cpu`."""
+"""nimble-worker beside CTranslate2, llama.cpp and transformers, as JSON lines.
+
+    make bench-cpu LLAMA=/path/to/llama-server ARGS='--data SAMPLES' | tee cpu.jsonl
+    make plot < cpu.jsonl
+
+Each job goes to every engine in turn, as the same token rows: 60 jobs of each sample for flan-t5-base,
+and 20 of five questions and 657 tokens for SmolLM2-360M. Each peer has its best settings:
+
+- CTranslate2 takes the fastest of its two backends, packed matrices, and threads or workers.
+- llama.cpp reuses the prefix, which is checked, and takes the fastest of flash attention on or off
+  and two batch sizes. Only Q8_0 is run. The manual's figure is for the source in llama-cpp-python
+  0.3.38, built with GGML_NATIVE, since conda-forge's build has no AVX2 kernels.
+- transformers keeps the prefix in `past_key_values`, also from job to job, and runs the questions as
+  one masked sequence. For T5 it runs the encoder once, and the options share its keys and values.
+
+Without VNNI, ONNX Runtime multiplies bytes only about twice as fast as floats, which bounds w8a8's
+gain. Our time above the floor is attention, rotating and quantizing inputs, and scaling products.
+"""
 
 import argparse
 

@@ -3,7 +3,8 @@
 Real agents answer after a fixed delay, one job at a time, so n of them should answer n / delay
 jobs a second. Then the delay is dropped, to load the balancer as hard as this machine can. The
 workers and the client share its cores, so the balancer's limit is also given as jobs a second for
-each core that it used itself.
+each core that it used itself. The manual's figures are with a release build of the balancer, and
+hold for 32 workers and short jobs: Paddler looks at every agent for each job.
 """
 
 import argparse

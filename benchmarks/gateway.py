@@ -2,7 +2,8 @@
 
 One real agent answers from a scorer with no delay, so all that is measured is the way there
 and back. Everything shares this machine, so jobs a second are a floor; jobs a second per core
-divide the jobs by the CPU time that the gateway's process alone used.
+divide the jobs by the CPU time that the gateway's process alone used. The manual's figures are with a
+debug build of the balancer.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""How soon `serve` is ready and what memory it takes, as JSON lines: `python -m benchmarks.startup`."""
+"""How soon `serve` is ready and what memory it takes, as JSON lines: `python -m benchmarks.startup`.
+
+Readiness is the median of five starts from a warm cache, until /ready says so. The peak is that of a
+server that has answered 20 `triage` jobs. `bounds` gives the largest job's working memory.
+"""
 
 import argparse
 import socket

@@ -2,6 +2,11 @@
 
 Both engines get the same token ids and pixels, so decoding and resizing the image is not timed. The
 prompts are real; SmolLM2's tokenizer stands in for the model's. It needs 16 GB of memory and 10 of disk.
+
+A job is a 512 x 512 image and a 50-word ticket (342 tokens), with five questions of 25 to 72 tokens.
+transformers repeats the image for each question, so it checks the logits (they agree within 2e-5), and
+its time is no fair comparison. The model's meta.json gives neither the tower's depth nor the widths of
+the MLPs, so 27 layers, 4,304 and 8,192 are assumed.
 """
 
 import argparse
