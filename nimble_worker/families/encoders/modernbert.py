@@ -1,4 +1,7 @@
-"""ModernBERT: norms before each half, rotary positions, a gated MLP, and mostly local attention."""
+"""ModernBERT: norms before each half, rotary positions, a gated MLP, and mostly local attention.
+
+ModernBERT-base's activations reach about 28,000 of fp16's 65,504, so a fine-tuned one may overflow on CUDA.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Self
