@@ -1,7 +1,15 @@
 """What `train` learns from public data sets, as JSON lines: `make bench-learning DATA=DIR`.
 
 Each figure comes from `train` with no setting but the encoder, and then `batch` on a test file with the
-folder that it wrote. docs/training.md says what DIR holds.
+folder that it wrote. DIR holds these CSV files, each with the column `text` or `image` and then the label:
+
+- banking77-{train,test}.csv and nlupp-{train,test}.csv, from PolyAI-LDN/task-specific-datasets at 57ec275
+  (Casanueva and colleagues, CC BY 4.0). NLU++ is its banking part, with folds 0 to 3 as the test, and
+  `tags` joined by `;`.
+- clinc150-{train,test,off-topic}.csv, from clinc/oos-eval at 828f809 (Larson and colleagues, CC BY 3.0).
+- xsid-train-en.csv, the English validation set, and xsid-test-{en,de,it,zh}.csv, from mainlp/xsid at
+  761d926 (van der Goot and colleagues, CC BY-SA 4.0). The tests' one further intent counts as mistakes.
+- clothing.csv, with six photos of each garment, from alexeygrigorev/clothing-dataset-small at 1196151 (CC0).
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""From labelled embeddings to a head, and how that head does on rows that it did not see."""
+"""From labelled embeddings to a head, and how that head does on rows that it did not see.
+
+The head is kernel ridge regression with a Gaussian kernel, in time and memory linear in the rows.
+`basis` finds its axes and centres, held-out rows choose the kernel's width and each block's penalty,
+and `calibrating` turns its estimates into probabilities.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
