@@ -31,6 +31,9 @@ def serve(
     ),
     max_queue: int | None = flag("N", "Jobs that may wait; more are refused. Default: 128."),
     job_deadline_seconds: float | None = JOB_DEADLINE,
+    drain_grace_seconds: float | None = flag(
+        "SECONDS", "How long a local model's open jobs have after SIGTERM. Default: 25."
+    ),
     strict_model: bool | None = STRICT_MODEL,
     api_key: str | None = _access("KEY", "The key that clients must send. Other users can see a flag."),
     api_key_file: str | None = _access("FILE", "A file of keys, one on each line."),

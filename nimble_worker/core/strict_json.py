@@ -11,9 +11,11 @@ from nimble_worker.core.errors import InvalidJobError, InvalidJsonError, Locatio
 
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
+# Long numbers are slow to read. No job is larger, without its images.
+MAX_BYTES_OUTSIDE_STRINGS = 8 * 2**20
 
+_STEP_BYTES = 2**18
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -23,12 +25,12 @@ class _RepeatedKey(str):
 
 def parse_json(text: str | bytes, location: Location = ()) -> Any:
     """Parse `text`, or raise InvalidJobError. `location` is where the value belongs in a job."""
+    if len(text) > MAX_VALUES:
+        _check_amount(text if isinstance(text, bytes) else text.encode(errors="replace"), location)
     try:
         if isinstance(text, bytes):
             text = text.decode()
-        # Counted before parsing, as a few compressed kilobytes can spell millions of them.
-        too_many = _most_values(text) > MAX_VALUES and _most_values(_STRING.sub("", text)) > MAX_VALUES
-        value = None if too_many else json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
+        value = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
     except UnicodeDecodeError as error:
         raise InvalidJsonError(location, f"is not UTF-8 at byte {error.start}") from None
     except json.JSONDecodeError as error:
@@ -38,8 +40,6 @@ def parse_json(text: str | bytes, location: Location = ()) -> Any:
         raise InvalidJobError(location, _TOO_DEEP) from None
     except ValueError:
         raise InvalidJobError(location, "holds an integer of too many digits to read") from None
-    if too_many:
-        raise InvalidJobError(location, f"holds more than the limit of {MAX_VALUES} JSON values")
     return plain_json(value, location)
 
 
@@ -64,9 +64,25 @@ def plain_json(value: object, location: Location = ()) -> Any:
     raise InvalidJobError(location, f"is of type {type(value).__name__}, which JSON cannot hold")
 
 
-def _most_values(text: str) -> int:
-    """Every value but the outermost follows one of these."""
-    return sum(map(text.count, ",[{"))
+def _check_amount(data: bytes, location: Location) -> None:
+    """Before it is parsed, as a few compressed kilobytes can spell millions of values."""
+    strings = values = size = 0
+    in_string, escape = False, b""
+    for start in range(0, len(data), _STEP_BYTES):
+        step = (escape + data[start : start + _STEP_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if step.endswith(b"\\") else b""
+        pieces = step.split(b'"')
+        outside = b"".join(pieces[in_string::2]).translate(None, b" \t\r\n")
+        in_string ^= len(pieces) % 2 == 0
+        strings, size = strings + len(pieces) // 2, size + len(outside)
+        # Every value but the outermost follows one of these, and has at most a key beside it.
+        values += sum(map(outside.count, b",[{"))
+        if values > MAX_VALUES or strings > 3 * MAX_VALUES:
+            raise InvalidJobError(location, f"holds more than the limit of {MAX_VALUES} JSON values")
+        if size > MAX_BYTES_OUTSIDE_STRINGS:
+            raise InvalidJobError(
+                location, f"has more than the limit of {MAX_BYTES_OUTSIDE_STRINGS} bytes outside its strings"
+            )
 
 
 def _object(pairs: list[tuple[str, Any]]) -> object:

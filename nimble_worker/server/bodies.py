@@ -1,61 +1,76 @@
 """Reads a request's body within its limits of size, time and memory."""
 
 import asyncio
-import gzip
-import io
-import sys
-import zlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 
 from starlette.requests import Request
 
+from nimble_worker.core.errors import OverloadedError
 from nimble_worker.core.job import MAX_DOCUMENT_SIZE
 from nimble_worker.server.errors import RequestError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 MAX_BODY_BYTES = MAX_DOCUMENT_SIZE
+SMALL_BODY_BYTES = 2**13
 LARGE_BODY_BYTES = 2**18
 MAX_HELD_BYTES = 256 * 2**20
 # And one more for each LARGE_BODY_BYTES that arrive.
 UPLOAD_SECONDS = 30.0
+# An upload that has not grown by a step in this time gives its memory up to any body that needs it.
+STALLED_SECONDS = 2.0
+_STEP_BYTES = 2**16
 
-# Told a body's size each time that it grows. Raises if there is no room for that.
-Hold = Callable[[int], None]
+# A few references can spell a huge schema. The escapes are those that could hide one.
+_REFERENCE = re.compile(rb"\$ref|\\u00[267]")
+
+
+@dataclass(eq=False)
+class Share:
+    """One body's memory. It has a `timer` while it arrives."""
+
+    size: int = 0
+    grew_at: float = 0.0
+    timer: asyncio.Timeout | None = None
 
 
 class BodyMemory:
-    """Bounds what large bodies hold together. Small ones are bounded by their count alone."""
+    """Bounds what bodies hold together. Only large ones are refused: small ones are bounded in number."""
 
     def __init__(self) -> None:
         self._held = 0
+        self._shares: set[Share] = set()
 
     @contextmanager
-    def share(self) -> Iterator[Hold]:
-        own = 0
-
-        def hold(size: int) -> None:
-            nonlocal own
-            if size <= max(own, LARGE_BODY_BYTES):
-                return
-            if self._held + size - own > MAX_HELD_BYTES:
-                raise RequestError(
-                    "overloaded",
-                    f"the server holds its limit of {MAX_HELD_BYTES} bytes of large jobs; "
-                    "send this one again shortly",
-                    retryable=True,
-                )
-            self._held, own = self._held + size - own, size
-
+    def share(self) -> Iterator[Share]:
+        self._shares.add(share := Share())
         try:
-            yield hold
+            yield share
         finally:
-            self._held -= own
+            self._shares.remove(share)
+            self._held -= share.size
+
+    def hold(self, share: Share, size: int) -> None:
+        if (more := size - share.size) <= 0:
+            return
+        if not share.size or size // _STEP_BYTES > share.size // _STEP_BYTES:
+            share.grew_at = monotonic()
+        if self._held + more > MAX_HELD_BYTES:
+            self._end_stalled_uploads(but=share)
+        if self._held + more > MAX_HELD_BYTES and size > LARGE_BODY_BYTES:
+            raise OverloadedError(
+                f"the server holds its limit of {MAX_HELD_BYTES} bytes of jobs; send this one again shortly"
+            )
+        self._held, share.size = self._held + more, size
+
+    def _end_stalled_uploads(self, but: Share) -> None:
+        stalled_before = monotonic() - STALLED_SECONDS
+        for share in self._shares - {but}:
+            if share.timer and share.size and share.grew_at < stalled_before and not share.timer.expired():
+                share.timer.reschedule(0)
+                self._held, share.size, share.timer = self._held - share.size, 0, None
 
 
 @dataclass(frozen=True)
@@ -68,49 +83,40 @@ class Body:
     def is_multipart(self) -> bool:
         return self.content_type.lower().startswith("multipart/")
 
-    def decompressed(self) -> bytes:
-        """Stops at the limit, however far the data would expand. It blocks, so call it in a thread."""
-        if self.encoding == "identity":
-            return self.data
-        packed = io.BytesIO(self.data)
-        try:
-            with zstd.ZstdFile(packed) if self.encoding == "zstd" else gzip.GzipFile(fileobj=packed) as file:
-                data = file.read(MAX_BODY_BYTES + 1)
-        except (OSError, EOFError, zlib.error, zstd.ZstdError):
-            raise RequestError(
-                "invalid_request", f"the body is cut off, or is not {self.encoding} as Content-Encoding says"
-            ) from None
-        if len(data) > MAX_BODY_BYTES:
-            raise _too_large("the body, once decompressed,")
-        return data
+    @property
+    def is_small(self) -> bool:
+        """Whether reading it takes about as long as going to a thread and back would."""
+        return len(self.data) <= SMALL_BODY_BYTES and not _REFERENCE.search(self.data)
 
 
-async def read_body(request: Request, hold: Hold) -> Body:
+async def read_body(request: Request, memory: BodyMemory, share: Share, most: int = MAX_BODY_BYTES) -> Body:
     encoding = ",".join(request.headers.getlist("content-encoding")).lower() or "identity"
     if encoding not in ("identity", "gzip", "zstd"):
         raise RequestError("unsupported_media_type", "Content-Encoding must be zstd, gzip, or absent")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise _too_large("the body")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large("the body", most)
     data = bytearray()
     try:
-        # A stalled upload would otherwise hold its place in the queue for ever.
         due = asyncio.get_running_loop().time() + UPLOAD_SECONDS
-        async with asyncio.timeout_at(due) as timer:
+        async with asyncio.timeout_at(due) as share.timer:
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise _too_large("the body")
+                if len(data) > most:
+                    raise too_large("the body", most)
                 # Counted as it arrives, so that a length which is only announced takes no one's room.
-                hold(len(data))
-                if len(data) > LARGE_BODY_BYTES:
-                    timer.reschedule(due + len(data) / LARGE_BODY_BYTES)
+                memory.hold(share, len(data))
+                if len(data) > LARGE_BODY_BYTES and share.timer:
+                    share.timer.reschedule(due + len(data) / LARGE_BODY_BYTES)
     except TimeoutError:
         allowed = f"{UPLOAD_SECONDS:g} seconds, and one more for each {LARGE_BODY_BYTES} bytes"
-        raise RequestError(
-            "request_timeout", f"the body did not arrive within {allowed}", retryable=True
-        ) from None
+        fault = (
+            f"did not arrive within {allowed}" if share.timer else "stalled while others needed its memory"
+        )
+        raise RequestError("request_timeout", f"the body {fault}", retryable=True) from None
+    finally:
+        share.timer = None
     return Body(bytes(data), encoding, request.headers.get("content-type", ""))
 
 
-def _too_large(subject: str) -> RequestError:
-    return RequestError("body_too_large", f"{subject} is larger than the limit of {MAX_BODY_BYTES} bytes")
+def too_large(subject: str, most: int = MAX_BODY_BYTES) -> RequestError:
+    return RequestError("body_too_large", f"{subject} is larger than the limit of {most} bytes")

@@ -17,7 +17,7 @@ from nimble_worker.server.errors import error_response, status_of
 # TypeSafe's SDK reads the first, OpenAI's the second.
 REQUEST_ID_HEADERS = ("x-typesafe-request-id", "x-request-id")
 
-_SAFE_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+SAFE_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
 
 
 class RequestIds:
@@ -26,7 +26,7 @@ class RequestIds:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = Headers(scope=scope).get("x-request-id", "")
-        scope["request_id"] = request_id = offered if _SAFE_ID.fullmatch(offered) else uuid.uuid4().hex
+        scope["request_id"] = request_id = offered if SAFE_ID.fullmatch(offered) else uuid.uuid4().hex
         started = time.perf_counter()
 
         async def send_with_id(message: Message) -> None:

@@ -1,24 +1,37 @@
-"""One job's way through the server: admit, read, decode, wait, answer, encode."""
+"""One job's way through the server: read, decode, wait, answer, encode."""
 
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from nimble_worker.aio import off_loop
 from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, UnavailableError
 from nimble_worker.core.job import Job, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, Scorer
-from nimble_worker.server.admission import Admission
-from nimble_worker.server.bodies import LARGE_BODY_BYTES, Body, BodyMemory, Hold, read_body
+from nimble_worker.server.admission import queue_full
+from nimble_worker.server.bodies import (
+    LARGE_BODY_BYTES,
+    MAX_BODY_BYTES,
+    Body,
+    BodyMemory,
+    Share,
+    read_body,
+    too_large,
+)
+from nimble_worker.server.compression import decompressed
 from nimble_worker.server.errors import RequestError
 from nimble_worker.server.metrics import Metrics, Tally
 from nimble_worker.server.multipart import multipart_job
+from nimble_worker.server.queues import Queues
+from nimble_worker.server.turns import score_in_turn
 
 FINGERPRINT_HEADER = "X-Nimble-Fingerprint"
 FINGERPRINT_PATTERN = "^[0-9a-f]{16}$"
@@ -52,25 +65,50 @@ def system_one_call(body: Body) -> Call:
 
 class Jobs:
     def __init__(self, *, max_queue: int, deadline_seconds: float) -> None:
-        # None while it loads.
+        # Both are None while it loads.
         self.scorer: Scorer | None = None
-        self._deadline_seconds = deadline_seconds
-        self._admission = Admission(lambda: self.scorer.capacity if self.scorer else 1, max_queue)
+        self.queues: Queues | None = None
+        self._max_queue, self._deadline_seconds = max_queue, deadline_seconds
         self._large_bodies = ThreadPoolExecutor(1, "nimble-decode")
         self._memory = BodyMemory()
-        self.metrics = Metrics(self._admission)
+        self._open: set[asyncio.Timeout] = set()
+        self._why_abandoned = ""
+        self._decoding = 0
+        self.metrics = Metrics(
+            lambda: self._decoding + (self.queues.admitted if self.queues else 0),
+            lambda: self.queues.limit if self.queues else max_queue + 1,
+        )
+
+    def start(self, scorer: Scorer) -> None:
+        self.scorer, self.queues = scorer, Queues(scorer, self._max_queue, self._deadline_seconds)
+
+    def abandon(self, reason: str) -> None:
+        """Refuse the open requests now, however far they have come."""
+        self._why_abandoned = reason
+        while self._open:
+            self._open.pop().reschedule(0)
 
     async def health(self) -> Health:
         return await self.scorer.health() if self.scorer else Health(obstacle="the model is still loading")
 
     async def respond(self, request: Request, decode: Decode) -> Response:
-        with self.metrics.request() as tally, self._admission.place(), self._memory.share() as hold:
-            pinned = _pinned(request)
-            body = await read_body(request, hold)
-            return await _while_connected(request, self._answer(body, hold, decode, pinned, tally))
+        with self.metrics.request() as tally, self._memory.share() as share:
+            if self.queues and (queue := self.queues.only) and queue.is_full:
+                # Before the body is read, so that a refusal costs neither time nor memory.
+                raise queue_full(queue.limit)
+            pinned, timer = _pinned(request), asyncio.timeout(None)
+            try:
+                async with timer:
+                    self._open.add(timer)
+                    body = await read_body(request, self._memory, share)
+                    return await _while_connected(request, self._answer(body, share, decode, pinned, tally))
+            except TimeoutError:
+                raise UnavailableError(self._why_abandoned) from None
+            finally:
+                self._open.discard(timer)
 
     async def _answer(
-        self, body: Body, hold: Hold, decode: Decode, pinned: str | None, tally: Tally
+        self, body: Body, share: Share, decode: Decode, pinned: str | None, tally: Tally
     ) -> Response:
         call: Call | ManyCall | None = None
         answered: dict[int, Result | NimbleError] = {}
@@ -81,68 +119,53 @@ class Jobs:
 
         try:
             async with asyncio.timeout(self._deadline_seconds):
-                call = await self._decoded(body, hold, decode)
+                body, call = await self._decoded(body, share, decode)
                 jobs = [call.job] if isinstance(call, Call) else call.jobs
                 tally.open = len(jobs)
-                await self._score_all(jobs, pinned, settle)
+                if self.scorer is None or self.queues is None:
+                    raise UnavailableError("the model is still loading; /ready says when it can answer")
+                await score_in_turn(self.scorer, self.queues, jobs, pinned, settle)
         except TimeoutError:
             if call is None:
                 raise self._late() from None
+            tally.rest = DeadlineError.code
         outcomes = [answered[index] if index in answered else self._late() for index in range(len(jobs))]
-        tally.rest = DeadlineError.code
         if isinstance(call, ManyCall):
-            response = await asyncio.to_thread(call.encode, outcomes)
+            encode = partial(call.encode, outcomes)
         elif isinstance(outcome := outcomes[0], Result):
-            response = await asyncio.to_thread(call.encode, outcome)
+            encode = partial(call.encode, outcome)
         else:
             raise call.explain(outcome) if isinstance(outcome, InvalidJobError) else outcome
-        if len(ids := {each.fingerprint.id for each in outcomes if isinstance(each, Result)}) == 1:
-            response.headers[FINGERPRINT_HEADER] = ids.pop()
+        results = [each for each in outcomes if isinstance(each, Result)]
+        is_small = body.is_small and len(outcomes) == 1 and all(each.is_small for each in results)
+        response = await off_loop(encode, is_small=is_small)
+        if len(fingerprints := {each.fingerprint for each in results}) == 1:
+            response.headers[FINGERPRINT_HEADER] = fingerprints.pop().id
         return response
-
-    async def _score_all(
-        self,
-        jobs: Sequence[Job | NimbleError],
-        pinned: str | None,
-        settle: Callable[[int, Result | NimbleError], None],
-    ) -> None:
-        """Only one of the jobs stands in line at a time, so requests take turns."""
-        if (scorer := self.scorer) is None:
-            raise UnavailableError("the model is still loading; /ready says when it can answer")
-
-        async def score(index: int, job: Job, called: asyncio.Event) -> None:
-            try:
-                async with self._admission.turn():
-                    called.set()
-                    settle(index, await scorer.score(replace(job, pin=pinned)))
-            except NimbleError as error:
-                settle(index, error)
-
-        scoring = []
-        try:
-            for index, job in enumerate(jobs):
-                if isinstance(job, NimbleError):
-                    settle(index, job)
-                else:
-                    scoring.append(asyncio.create_task(score(index, job, called := asyncio.Event())))
-                    await called.wait()
-            await asyncio.gather(*scoring)
-        finally:
-            for task in scoring:
-                task.cancel()
 
     def _late(self) -> DeadlineError:
         return DeadlineError(
             f"the job was not answered within the deadline of {self._deadline_seconds:g} seconds"
         )
 
-    async def _decoded(self, body: Body, hold: Hold, decode: Decode) -> Call | ManyCall:
-        """A large body can take seconds to check, so those wait for one thread and leave the rest free."""
-        if body.encoding != "identity":
-            body = replace(body, data=await asyncio.to_thread(body.decompressed), encoding="identity")
-            hold(len(body.data))
-        threads = self._large_bodies if len(body.data) > LARGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, decode, body)
+    async def _decoded(self, body: Body, share: Share, decode: Decode) -> tuple[Body, Call | ManyCall]:
+        """Large bodies wait for one thread, and leave the rest free."""
+        in_large_thread = partial(asyncio.get_running_loop().run_in_executor, self._large_bodies)
+        self._decoding += 1
+        try:
+            if body.encoding != "identity":
+                unpack, data = partial(decompressed, body.data, body.encoding), None
+                if len(body.data) <= LARGE_BODY_BYTES:
+                    data = await off_loop(partial(unpack, LARGE_BODY_BYTES), is_small=body.is_small)
+                if data is None and (data := await in_large_thread(unpack, MAX_BODY_BYTES)) is None:
+                    raise too_large("the body, once decompressed,")
+                self._memory.hold(share, len(data))
+                body = Body(data, "identity", body.content_type)
+            if len(body.data) > LARGE_BODY_BYTES:
+                return body, await in_large_thread(decode, body)
+            return body, await off_loop(partial(decode, body), is_small=body.is_small)
+        finally:
+            self._decoding -= 1
 
 
 def _pinned(request: Request) -> str | None:

@@ -1,22 +1,42 @@
 """A listening socket, and uvicorn set up as each of this project's servers needs it."""
 
+import asyncio
+import heapq
+import math
 import os
 import re
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
 from nimble_worker.server.connections import IDLE_SECONDS, HttpConnection
+
+if TYPE_CHECKING:
+    from nimble_worker.server.shedding import Shedder
+
+MAX_CONNECTIONS = 2048
+# For a model's files and the sockets to a balancer.
+_SPARE_DESCRIPTORS = 128
+# A connection that has waited this long for its client may have to make way for a new one.
+_STALLED_SECONDS = 0.5
+_PAUSE_SECONDS = 0.05
+_WARNING_SECONDS = 60
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:/\s]+)):(?P<port>[0-9]{1,5})")
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    """It accepts connections itself: asyncio sets them no limit, and logs each one that it cannot accept."""
+
+    def __init__(self, app: ASGIApp, max_connections: int = 64, shedder: "Shedder | None" = None) -> None:
         config = uvicorn.Config(
             app,
             http=HttpConnection,
@@ -28,11 +48,91 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
+        self._limit, self._shedder = _within_descriptors(max_connections), shedder
+        self._connections = cast(set[HttpConnection], self.server_state.connections)
+        self._opening: set[asyncio.Task[None]] = set()
+        self._warned_at = -math.inf
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are the command's. Uvicorn would raise them again, and a clean stop would look a crash."""
         yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._accepting = [asyncio.create_task(self._accept(listener)) for listener in sockets or ()]
+        self._sweeping = asyncio.create_task(self._drop_stalled())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait([*self._accepting, *self._opening])
+        try:
+            await super().shutdown(sockets)
+        finally:
+            self._sweeping.cancel()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        listener.listen(self.config.backlog)
+        while True:
+            try:
+                client, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except ConnectionError:
+                continue
+            except OSError as error:
+                self._make_room(error.strerror or "an error")
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
+            self._opening.add(opening := asyncio.create_task(self._open(client)))
+            opening.add_done_callback(self._opening.discard)
+            if len(self._connections) + len(self._opening) > self._limit or len(self._opening) >= 64:
+                await asyncio.wait(self._opening)
+            # Meanwhile, the kernel keeps further clients waiting.
+            while len(self._connections) > self._limit:
+                has_room = self._make_room(f"the limit of {self._limit} connections is reached")
+                await asyncio.sleep(0 if has_room else _PAUSE_SECONDS)
+
+    async def _open(self, client: socket.socket) -> None:
+        connection = HttpConnection(self.config, self.server_state, self.lifespan.state)
+        connection.shedder = self._shedder
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+        except OSError:
+            client.close()
+
+    def _make_room(self, reason: str) -> bool:
+        now = monotonic()
+        if now - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = now
+            log.warning("new connections must wait, and stalled ones are closed", reason=reason)
+        stalled = [
+            each
+            for each in self._connections
+            if now - each.progress_at > _STALLED_SECONDS and each.awaits_client
+        ]
+        # Several at a time, as finding them takes a look at all.
+        for connection in heapq.nsmallest(1 + self._limit // 64, stalled, key=lambda each: each.progress_at):
+            connection.transport.abort()
+        return bool(stalled)
+
+    async def _drop_stalled(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            now = monotonic()
+            for connection in [*self._connections]:
+                connection.drop_if_stalled(now)
+
+
+def _within_descriptors(connections: int) -> int:
+    if sys.platform == "win32":
+        return connections
+    import resource
+
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed == resource.RLIM_INFINITY:
+        return connections
+    return min(connections, max(allowed - _SPARE_DESCRIPTORS, allowed // 2))
 
 
 def listen(address: str, setting: str, check_host: Callable[[str], None] | None = None) -> socket.socket:

@@ -1,7 +1,7 @@
 """What /metrics shows. No label holds anything that a client wrote."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from prometheus_client import (
@@ -15,9 +15,8 @@ from prometheus_client import (
 )
 from starlette.requests import ClientDisconnect
 
-from nimble_worker.core.errors import NimbleError
+from nimble_worker.core.errors import NimbleError, OverloadedError
 from nimble_worker.core.result import Result
-from nimble_worker.server.admission import Admission
 from nimble_worker.server.errors import STATUSES
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -52,16 +51,16 @@ class JobCounts:
 
 
 class Metrics:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, in_flight: Callable[[], int], limit: Callable[[], int]) -> None:
         self._registry = registry = new_registry()
         self._jobs = JobCounts((code for code in STATUSES if code not in _NOT_JOBS), registry)
         self._input_tokens = Counter("nimble_input_tokens", "Tokens in answered jobs.", registry=registry)
-        Gauge("nimble_jobs_in_flight", "Jobs arriving, waiting or running.", registry=registry).set_function(
-            lambda: admission.admitted
-        )
+        Gauge(
+            "nimble_jobs_in_flight", "Jobs being checked, waiting or running.", registry=registry
+        ).set_function(in_flight)
         Gauge(
             "nimble_jobs_in_flight_limit", "Jobs in flight at which more are refused.", registry=registry
-        ).set_function(lambda: admission.limit)
+        ).set_function(limit)
 
     @contextmanager
     def request(self) -> Iterator["Tally"]:
@@ -77,6 +76,9 @@ class Metrics:
         finally:
             for _ in range(tally.open):
                 self._jobs.count(tally.rest, 0)
+
+    def count_refusal(self) -> None:
+        self._jobs.count(OverloadedError.code, 0)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

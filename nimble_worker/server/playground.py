@@ -81,15 +81,7 @@ def _add_guarded(
         if "content-encoding" in request.headers:
             raise RequestError("unsupported_media_type", "this route takes no Content-Encoding")
         with memory.share() as share:
-
-            def hold(size: int) -> None:
-                if size > _MAX_BODY_BYTES:
-                    raise RequestError(
-                        "body_too_large", f"the body is larger than the limit of {_MAX_BODY_BYTES} bytes"
-                    )
-                share(size)
-
-            body = await read_body(request, hold)
+            body = await read_body(request, memory, share, _MAX_BODY_BYTES)
             return await asyncio.get_running_loop().run_in_executor(thread, reply, body.data)
 
     app.add_route(path, answer, ["POST"], include_in_schema=False)

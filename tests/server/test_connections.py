@@ -1,9 +1,11 @@
+import errno
 import logging
 import socket
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from nimble_worker.server import connections
+from nimble_worker.server import connections, listener
 from tests.server.rig import eventually, job, status_on
 
 CHUNKED = b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -56,3 +58,61 @@ def test_a_broken_body_gets_one_reply_and_no_traceback(api, caplog, after_the_re
     api.stop()
     assert [reply[:3] for reply in replies] == [status]
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
+
+
+def is_open(connection):
+    connection.setblocking(False)
+    with suppress(ConnectionResetError):
+        try:
+            while connection.recv(2**20):
+                pass
+        except BlockingIOError:
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "stall",
+    [lambda api: api.connect(), lambda api: api.begin(job(), unsent=1)],
+    ids=["idle", "uploading"],
+)
+def test_at_the_limit_stalled_connections_make_way_and_a_running_job_does_not(
+    serve, scorer, monkeypatch, caplog, stall
+):
+    monkeypatch.setattr(listener, "_within_descriptors", lambda _: 4)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 600)
+    api = serve()
+    running = api.begin(job("hold"))
+    eventually(lambda: scorer.held)
+    with ExitStack() as held:
+        stalled = [held.enter_context(stall(api)) for _ in range(6)]
+        assert status_on(api.begin(job())) == 200
+        assert sum(map(is_open, stalled)) <= 3
+    scorer.release()
+    assert status_on(running) == 200
+    assert len([record for record in caplog.records if "connections" in record.message]) == 1
+
+
+def test_unread_replies_share_a_bounded_memory(api, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", 2**20)
+    with api.begin(LONG_REPLY) as first:
+        assert first.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+        assert len(api.post(LONG_REPLY).content) > 7 * 2**20
+        with suppress(ConnectionResetError):
+            assert len(rest_of(first)) < 7 * 2**20
+
+
+def test_a_lack_of_descriptors_is_logged_once_and_passes(api, monkeypatch, caplog):
+    accept, failures = socket.socket.accept, []
+
+    def fail_at_first(self):
+        if len(failures) < 5:
+            failures.append(self)
+            raise OSError(errno.EMFILE, "Too many open files")
+        return accept(self)
+
+    monkeypatch.setattr(socket.socket, "accept", fail_at_first)
+    assert status_on(api.begin(job())) == 200
+    assert [record.reason for record in caplog.records if record.levelno >= logging.WARNING] == [
+        "Too many open files"
+    ]

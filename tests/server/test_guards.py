@@ -1,15 +1,18 @@
 import gzip
 import json
 import logging
+import random
 import tracemalloc
+from contextlib import ExitStack
 
 import pytest
 
-from nimble_worker import ScoringError, SettingsError
+from nimble_worker import InvalidJobError, ScoringError, SettingsError
 from nimble_worker.core.settings import Settings
+from nimble_worker.core.strict_json import parse_json
 from nimble_worker.server import bodies
 from nimble_worker.server.access import Access
-from nimble_worker.server.bodies import Body, zstd
+from nimble_worker.server.compression import decompressed, zstd
 from nimble_worker.server.errors import RequestError
 from tests.server.rig import eventually, job, refusal, status_on
 
@@ -40,14 +43,61 @@ def test_a_length_past_the_limit_is_refused_before_the_body_comes(api):
 
 @pytest.mark.parametrize("encoding", ["gzip", "zstd"])
 def test_a_gigabyte_that_compresses_well_is_never_unpacked(encoding):
-    packed = Body(PACKERS[encoding](bytes(2**22)) * 256, encoding)
+    packed = PACKERS[encoding](bytes(2**22)) * 256
     tracemalloc.start()
     try:
-        with pytest.raises(RequestError, match="once decompressed"):
-            packed.decompressed()
-        assert tracemalloc.get_traced_memory()[1] < 4 * LIMIT
+        assert decompressed(packed, encoding, LIMIT) is None
+        assert tracemalloc.get_traced_memory()[1] < 2 * LIMIT
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_a_body_may_have_many_members_but_not_countless_ones(api, encoding):
+    def post(members):
+        pack = PACKERS[encoding]
+        packed = pack(BODY[:9]) + pack(b"") * (members - 2) + pack(BODY[9:])
+        return api.post(content=packed, headers={"content-encoding": encoding})
+
+    assert post(4096).status_code == 200
+    assert refusal(refused := post(4097)) == (400, "invalid_request")
+    assert "limit of 4096" in refused.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "header", "empty_block"),
+    [("gzip", gzip.compress(b"")[:10], b"\0\0\0\xff\xff"), ("zstd", b"\x28\xb5\x2f\xfd\0\0", b"\0\0\0")],
+    ids=["gzip", "zstd"],
+)
+def test_one_member_of_empty_blocks_is_not_read_to_its_end(encoding, header, empty_block):
+    with pytest.raises(RequestError, match="hold next to nothing"):
+        decompressed(header + empty_block * 2**17, encoding, LIMIT)
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_data_that_does_not_compress_comes_out_whole(encoding):
+    data = random.Random(0).randbytes(2**20)
+    padding = bytes(2**15) if encoding == "gzip" else b""
+    assert decompressed(PACKERS[encoding](data) + padding, encoding, len(data)) == data
+
+
+@pytest.mark.parametrize(
+    ("unit", "says"),
+    [(b'""', "JSON values"), (b'"",', "JSON values"), (b"9" * 4000 + b",", "bytes outside its strings")],
+    ids=["strings", "list", "numbers"],
+)
+def test_json_that_would_be_slow_to_parse_is_refused_unparsed(unit, says):
+    text = b"[" + unit * (9 * 2**20 // len(unit))
+    with pytest.raises(InvalidJobError, match=says):
+        parse_json(text)
+
+
+def test_what_strings_hold_is_not_counted_wherever_their_escapes_fall():
+    chance = random.Random(0)
+    texts = ["".join(chance.choices('\\\\",[{', k=2**18)) for _ in range(12)]
+    assert parse_json(json.dumps([*texts, *[0] * (200_000 - 12)]))[:12] == texts
+    with pytest.raises(InvalidJobError, match="JSON values"):
+        parse_json(json.dumps([*texts, *[0] * (200_001 - 12)]))
 
 
 def test_each_kind_of_bad_request_has_its_4xx_and_harms_no_other(api):
@@ -85,7 +135,7 @@ def test_large_bodies_share_a_bounded_memory_and_keep_no_small_job_out(api, scor
         )
 
     with api.begin(job(), unsent=2**20):
-        held = api.begin(job("hold".ljust(2**20 - 100)))
+        held = api.begin(job("hold".ljust(2**20 - 1000)))
         eventually(lambda: scorer.held)
         assert refusal(refused := post_large()) == (503, "overloaded")
         assert refused.headers["retry-after"]
@@ -101,7 +151,25 @@ def test_probes_answer_head_requests(api):
         assert reply.content == b""
 
 
-def test_a_stalled_upload_loses_its_place(api, monkeypatch):
+def test_stalled_uploads_take_no_place_in_the_queue(serve):
+    api = serve(max_queue=1)
+    with ExitStack() as stalled:
+        for _ in range(10):
+            stalled.enter_context(api.begin(job(), unsent=1))
+        assert [api.post(job()).status_code for _ in range(2)] == [200, 200]
+
+
+def test_a_stalled_upload_gives_its_memory_up_to_a_body_that_needs_it(api, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 2**20)
+    monkeypatch.setattr(bodies, "STALLED_SECONDS", 0.2)
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 600)
+    stalled = api.begin(job("x" * 700_000), unsent=1)
+    eventually(lambda: api.server._jobs._memory._held > 700_000)
+    eventually(lambda: api.post(job("x" * 700_000)).is_success)
+    assert status_on(stalled) == 408
+
+
+def test_a_stalled_upload_times_out(api, monkeypatch):
     monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.05)
     assert status_on(api.begin(job(), unsent=1)) == 408
     assert api.metric("nimble_jobs_in_flight") == 0

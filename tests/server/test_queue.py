@@ -20,7 +20,7 @@ def test_a_full_queue_refuses_before_the_body_and_finishes_the_rest(serve, score
     accepted = [*busy(api, scorer), api.begin(job())]
     eventually(lambda: api.metric("nimble_jobs_in_flight") == api.metric("nimble_jobs_in_flight_limit") == 3)
 
-    assert status_on(api.begin(job(), unsent=1)) == 503
+    assert status_on(api.begin(job(), unsent=2**14)) == 503
     assert refusal(api.post(job())) == (503, "overloaded")
     assert api.http.get("/ready").status_code == 200
     scorer.release()
@@ -94,12 +94,13 @@ def test_while_the_model_loads_the_server_is_alive_but_not_ready(scorer):
 def test_the_newest_job_goes_first_only_for_a_while_after_a_client_gave_up(leaves, freed_at, expected):
     async def run():
         now, order, freed = 0, [], asyncio.Event()
-        admission = Admission(lambda: 1, 10, lambda: now)
+        admission = Admission(1, 10, 300, lambda: now)
 
         async def take_turn(name):
-            async with admission.turn():
-                order.append(name)
-                await freed.wait()
+            with admission.place():
+                async with admission.turn():
+                    order.append(name)
+                    await freed.wait()
 
         tasks = [asyncio.create_task(take_turn(name)) for name in "abcd"]
         await asyncio.sleep(0)
@@ -119,7 +120,7 @@ def test_the_newest_job_goes_first_only_for_a_while_after_a_client_gave_up(leave
 def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue):
     async def run():
         now, gate = 0, asyncio.Semaphore(4)
-        admission = Admission(lambda: 1, 100, lambda: now)
+        admission = Admission(1, 100, 300, lambda: now)
 
         async def ask():
             with admission.place():
@@ -149,7 +150,7 @@ def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue
 
 def test_a_job_cancelled_just_as_its_turn_comes_passes_the_turn_on():
     async def run():
-        admission = Admission(lambda: 1, 10)
+        admission = Admission(1, 10, 300)
 
         async def take_turn():
             async with admission.turn():
@@ -162,3 +163,17 @@ def test_a_job_cancelled_just_as_its_turn_comes_passes_the_turn_on():
         return await asyncio.wait_for(third, PATIENCE), second.cancelled()
 
     assert asyncio.run(run()) == ("ran", True)
+
+
+def test_the_queue_holds_no_more_than_can_be_answered_within_the_deadline():
+    async def run():
+        now = 0
+        admission = Admission(2, 100, 60, lambda: now)
+        with admission.place():
+            for seconds in (10, 10, 10, 10, 10, 10, 10, 50):
+                async with admission.turn():
+                    now += seconds
+            return admission.limit
+
+    # Six rounds of two jobs.
+    assert asyncio.run(run()) == 12

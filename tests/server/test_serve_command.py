@@ -12,10 +12,31 @@ from tests.support import command, run_command
 
 BODY = json.dumps(job()).encode()
 
+# Once the file exists, a run never returns.
+HANGING = """
+import os, threading
+from nimble_worker.cli.main import main
+from nimble_worker.engine.session import Session
+from nimble_worker.worker import loaded_model, watchdog
+
+def run(*arguments, run=Session.run, **options):
+    if os.path.exists({path!r}):
+        os.remove({path!r})
+        threading.Event().wait()
+    return run(*arguments, **options)
+
+Session.run = run
+loaded_model.WatchdogTiming = lambda: watchdog.WatchdogTiming(tick=0.05, hung_after={hung_after})
+watchdog._SLOWDOWN = 0
+main()
+"""
+
 
 @contextmanager
-def serving(model):
-    arguments = command("serve", "--addr", "127.0.0.1:0", "--model", model, "--threads", 1)
+def serving(model, *flags, program=None):
+    arguments = command("serve", "--addr", "127.0.0.1:0", "--model", model, "--threads", 1, *flags)
+    if program:
+        arguments[1:3] = "-c", program
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = json.loads(process.stderr.readline())["url"]
@@ -53,6 +74,25 @@ def test_sigterm_finishes_an_accepted_request_and_exits_cleanly(tiny_llama, clas
         terminate(process, url)
         connection.sendall(BODY)
         assert (status_on(connection), process.wait(PATIENCE)) == (200, 0)
+
+
+@pytest.mark.parametrize("is_noticed", [True, False])
+def test_a_hung_server_refuses_its_open_requests_and_ends(tiny_llama, tmp_path, is_noticed):
+    hang = tmp_path / "hang"
+    program = HANGING.format(path=str(hang), hung_after=2 if is_noticed else 600)
+    with serving(tiny_llama, "--drain-grace-seconds", 0.1, program=program) as (process, url):
+        hung, uploading = accepted_request(url), accepted_request(url)
+        hang.touch()
+        hung.sendall(BODY)
+        eventually(lambda: not hang.exists())
+        if not is_noticed:
+            process.send_signal(signal.SIGTERM)
+
+        assert (status_on(hung) in (500, 503), status_on(uploading)) == (True, 503)
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{url}/health")
+        assert process.wait(PATIENCE) == 1
+        assert ("hung" if is_noticed else "time to stop") in process.stderr.read().splitlines()[-1]
 
 
 def test_a_second_signal_ends_it_at_once(tiny_llama):

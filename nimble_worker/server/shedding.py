@@ -1,0 +1,100 @@
+"""Refuses a plain job whose queue is full straight from its bytes.
+
+On its way through h11 and the routes, a refusal costs a fifth of a small model's job, so that ten times
+the capacity would leave the model nothing. Any request that is not plain goes that way all the same.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from random import getrandbits
+
+from nimble_worker.core.errors import NimbleError
+from nimble_worker.server.access import Access
+from nimble_worker.server.admission import Admission, queue_full
+from nimble_worker.server.bodies import SMALL_BODY_BYTES
+from nimble_worker.server.envelope import REQUEST_ID_HEADERS, SAFE_ID
+from nimble_worker.server.errors import error_response
+from nimble_worker.server.jobs import Jobs
+
+_HEAD = re.compile(r"POST /v1/(?:systemone|chat/completions) HTTP/1\.1(?:\r\n[A-Za-z0-9-]+: [ -~]*)+")
+_LONGEST_HEAD = 4096
+_NOT_PLAIN = frozenset({"transfer-encoding", "content-encoding", "expect", "upgrade", "origin"})
+
+
+@dataclass(frozen=True, slots=True)
+class PlainRequest:
+    body_at: int
+    size: int
+    closes: bool
+    request_id: bytes
+
+
+class Shedder:
+    def __init__(self, jobs: Jobs, access: Access) -> None:
+        self._jobs, self._access = jobs, access
+        # A client sends much the same head each time.
+        self._read_head = lru_cache(1024)(self._parsed)
+
+    def plain_request(self, data: bytes) -> PlainRequest | None:
+        """The request that `data` starts with, if it is plain and might be refused."""
+        if not ((queues := self._jobs.queues) and queues.is_any_full):
+            return None
+        end = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
+        return self._read_head(data[:end]) if end > 0 else None
+
+    def refusal(self, request: PlainRequest, data: bytes) -> bytes | None:
+        """The whole reply, unless the job's own queue has room."""
+        queue = self._queue_of(data[request.body_at :])
+        if queue is None or not queue.is_full:
+            return None
+        self._jobs.metrics.count_refusal()
+        request_id = request.request_id or b"%032x" % getrandbits(128)
+        return request_id.join(_reply(queue.limit, request.closes))
+
+    def _queue_of(self, body: bytes) -> Admission | None:
+        queues = self._jobs.queues
+        if queues is None or queues.only:
+            return queues.only if queues else None
+        try:
+            task = json.loads(body).get("model")
+        except (ValueError, AttributeError, RecursionError):
+            return None
+        return queues.of(task) if isinstance(task, str | None) else None
+
+    def _parsed(self, head: bytes) -> PlainRequest | None:
+        if not _HEAD.fullmatch(text := head.decode("latin-1")):
+            return None
+        lines = [line.split(":", 1) for line in text.split("\r\n")[1:]]
+        headers = {name.lower(): value.strip() for name, value in lines}
+        length, connection = (
+            headers.get("content-length", ""),
+            headers.get("connection", "keep-alive").lower(),
+        )
+        if len(headers) < len(lines) or _NOT_PLAIN & headers.keys() or "host" not in headers:
+            return None
+        if (
+            not length.isdigit()
+            or int(length) > SMALL_BODY_BYTES
+            or connection not in ("keep-alive", "close")
+        ):
+            return None
+        try:
+            self._access.check_request(headers)
+        except NimbleError:
+            return None
+        offered = headers.get("x-request-id", "")
+        request_id = offered.encode() if SAFE_ID.fullmatch(offered) else b""
+        return PlainRequest(len(head) + 4, len(head) + 4 + int(length), connection == "close", request_id)
+
+
+@lru_cache(256)
+def _reply(limit: int, closes: bool) -> list[bytes]:
+    """In pieces, between which the request's id goes."""
+    response = error_response(queue_full(limit))
+    response.headers.update(dict.fromkeys(REQUEST_ID_HEADERS, "\0") | {"x-content-type-options": "nosniff"})
+    if closes:
+        response.headers["connection"] = "close"
+    head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+    return (b"HTTP/1.1 503 Service Unavailable\r\n%s\r\n%s" % (head, response.body)).split(b"\0")

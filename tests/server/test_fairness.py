@@ -1,0 +1,113 @@
+"""One task's backlog, or one request's many jobs, beside the others."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from starlette.responses import JSONResponse
+
+from nimble_worker.core.errors import InvalidJobError, NimbleError, OverloadedError
+from nimble_worker.core.job import job_from
+from nimble_worker.server import app
+from nimble_worker.server.jobs import ManyCall
+from nimble_worker.server.queues import Queues
+from nimble_worker.server.turns import score_in_turn
+from nimble_worker.worker.pipelines import Pipelines
+from tests.server.rig import FakePipeline, Running, eventually, job, refusal, status_on
+
+
+def test_a_task_with_a_full_queue_takes_nothing_from_one_on_another_model():
+    models = {"slow": FakePipeline(), "fast": FakePipeline()}
+    catalogue = Pipelines(models, {name: name for name in models}, models, is_catalogue=True)
+    api = Running(lambda: catalogue, max_queue=3).when_ready()
+    try:
+        waiting = [api.begin(job("hold") | {"model": "slow"}) for _ in range(5)]
+        eventually(lambda: api.metric("nimble_jobs_in_flight") == 5)
+
+        assert refusal(api.post(job() | {"model": "slow"})) == (503, "overloaded")
+        assert api.post(job() | {"model": "fast"}).status_code == 200
+        assert refusal(api.post(job() | {"model": "neither"})) == (422, "invalid_job")
+        assert refusal(api.post(content=b"[")) == (400, "invalid_json")
+        models["slow"].release()
+        assert {status_on(connection) for connection in waiting} == {200}
+    finally:
+        models["slow"].release()
+        api.stop()
+
+
+def test_at_a_gateway_each_task_has_a_queue_but_made_up_names_get_no_more_than_a_few():
+    queues = Queues(SimpleNamespace(capacity=1), 0, 300)
+    with queues.of("slow").place(), queues.of("fast").place():
+        with pytest.raises(OverloadedError), queues.of("slow").place():
+            pass
+        for name in range(100):
+            queues.of(f"idle {name}")
+        assert queues.of("slow").is_full
+    places = []
+    for name in range(100):
+        if not (queue := queues.of(str(name))).is_full:
+            places.append(queue.place())
+            places[-1].__enter__()
+    assert len(places) == 64
+
+
+def test_a_long_list_fills_the_scorer_and_takes_turns_with_other_requests():
+    async def run():
+        started, gate = [], asyncio.Semaphore(0)
+
+        async def score(job):
+            started.append(job.state)
+            await gate.acquire()
+
+        async def settle():
+            for _ in range(20):
+                await asyncio.sleep(0)
+
+        scorer = SimpleNamespace(capacity=3, score=score)
+        queues, requests = Queues(scorer, 128, 300), []
+        for states in ("a" * 100, "b" * 100, "c"):
+            jobs = [job_from(job(state)) for state in states]
+            requests.append(asyncio.create_task(score_in_turn(scorer, queues, jobs, None, lambda *_: None)))
+            await settle()
+        before = "".join(started), queues.admitted
+        for _ in range(7):
+            gate.release()
+            await settle()
+        return before, "".join(started[3:])
+
+    assert asyncio.run(run()) == (("aaa", 16 + 16 + 1), "abcabab")
+
+
+@pytest.fixture
+def lists(monkeypatch):
+    """The route takes a list of states, and gives each one's model or error."""
+
+    def encode(outcomes):
+        return JSONResponse([each.code if isinstance(each, NimbleError) else each.model for each in outcomes])
+
+    def decode(body):
+        states = json.loads(body.data)
+        return ManyCall([job_from(job(each)) if each else InvalidJobError((), "") for each in states], encode)
+
+    monkeypatch.setattr(app, "system_one_call", decode)
+
+
+def test_each_job_of_a_list_has_its_own_outcome_and_is_counted(serve, scorer, lists):
+    api = serve(job_deadline_seconds=1)
+    reply = api.post(["one", "hold", "", "two", "three"])
+
+    assert reply.json() == ["fake", "deadline_exceeded", "invalid_job", "fake", "fake"]
+    assert reply.headers["x-nimble-fingerprint"] == scorer.fingerprint.id
+    counts = [
+        api.metric("nimble_jobs_total", outcome=each) for each in ("ok", "deadline_exceeded", "invalid_job")
+    ]
+    assert counts == [3, 1, 1]
+
+
+def test_a_list_whose_client_has_gone_is_withdrawn(api, scorer, lists):
+    with api.begin(["one", *["hold"] * 20]):
+        eventually(lambda: len(scorer.held) == 2)
+    eventually(lambda: api.metric("nimble_jobs_total", outcome="cancelled") == 20)
+    eventually(lambda: all(ticket.cancelled() for ticket, _ in scorer.held))
+    assert (len(scorer.jobs), api.metric("nimble_jobs_in_flight")) == (3, 0)

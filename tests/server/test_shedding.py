@@ -1,0 +1,60 @@
+"""A full queue's refusal is the same, whether or not it has been through the routes."""
+
+import json
+
+import pytest
+
+from nimble_worker.server.jobs import Jobs
+from tests.server.rig import eventually, job, refusal, status_on
+
+KEY = {"authorization": "Bearer key"}
+BODY = json.dumps(job()).encode()
+HEAD = b"POST /v1/systemone HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\nContent-Length: %d\r\n\r\n"
+
+
+@pytest.fixture
+def full(serve, scorer):
+    api, held = serve(max_queue=0, api_key="key"), json.dumps(job("hold")).encode()
+    with api.connect() as first, api.connect() as second:
+        for connection in (first, second):
+            connection.sendall(HEAD % len(held) + held)
+        eventually(lambda: len(scorer.held) == 2)
+        yield api
+
+
+def test_a_plain_request_gets_the_routes_refusal_without_reaching_them(full, scorer, monkeypatch):
+    headers = KEY | {"x-request-id": "trace-1"}
+    with monkeypatch.context() as patched:
+        patched.delattr(Jobs, "respond")
+        plain = full.post(content=BODY, headers=headers)
+        ids = {full.post(content=BODY, headers=KEY).headers["x-request-id"] for _ in range(2)}
+    routed = full.post(content=iter([BODY]), headers=headers)
+    del routed.headers["date"]
+
+    assert refusal(plain) == (503, "overloaded")
+    assert (plain.content, dict(plain.headers)) == (routed.content, dict(routed.headers))
+    assert (len(ids), full.metric("nimble_jobs_total", outcome="overloaded")) == (2, 4)
+    assert refusal(full.post(content=BODY)) == (401, "unauthorized")
+    scorer.release()
+    eventually(lambda: full.post(content=BODY, headers=KEY).is_success)
+
+
+def test_a_job_whose_queue_empties_while_its_body_comes_is_answered(full, scorer):
+    connection = full.connect()
+    connection.sendall(HEAD % len(BODY) + BODY[:5])
+    assert full.metric("nimble_jobs_in_flight") == 2
+    scorer.release()
+    eventually(lambda: not full.metric("nimble_jobs_in_flight"))
+    connection.sendall(BODY[5:])
+    assert status_on(connection) == 200
+
+
+def test_a_body_that_looks_like_a_request_is_not_taken_for_one(full):
+    inner = HEAD % len(BODY) + BODY
+    with full.connect() as connection, connection.makefile("rb") as replies:
+        connection.sendall((HEAD % len(inner)).replace(b"/v1/systemone", b"/nowhere"))
+        assert replies.readline().startswith(b"HTTP/1.1 404")
+        connection.sendall(inner)
+        full.http.get("/health")
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
+        assert [reply[:3] for reply in replies.read().split(b"HTTP/1.1 ")[1:]] == [b"200"]
