@@ -11,9 +11,8 @@ _PACES_KEPT = 64
 # The share of its deadline again that an interrupted run has, to stop.
 _TIME_TO_STOP = 0.5
 _FAILURES_BEFORE_A_CANARY = 3
-# An idle worker's canaries take at most a hundredth of the device.
+# Canaries that nothing called for take at most a hundredth of the device.
 _CANARY_SHARE = 0.01
-_TICKS_BEFORE_IDLE = 4
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ class Watchdog:
         self._runs: set[Run] = set()
         self._seconds_per_token: deque[float] = deque(maxlen=_PACES_KEPT)
         self._failures = 0
-        # For how long jobs have waited with none running, and for how long there have been none.
-        self._stalled = self._idle = 0.0
+        # For how long jobs have waited with none running.
+        self._stalled = 0.0
         self._canary_at = math.inf
 
     def deadline(self, tokens: float) -> float:
@@ -89,7 +88,6 @@ class Watchdog:
     def opened(self) -> Run:
         run = Run()
         self._runs.add(run)
-        self._idle = 0.0
         return run
 
     def answered(self, run: Run, seconds: float) -> None:
@@ -116,7 +114,6 @@ class Watchdog:
         """The runs that have just passed their deadline, and are to be interrupted."""
         step = self._stopwatch.advance(now)
         running = [run for run in self._runs if run.is_running]
-        self._idle = 0.0 if self._runs else self._idle + step
         if self._runs:
             self._stalled = 0.0 if running else self._stalled + step
         overdue = []
@@ -139,10 +136,11 @@ class Watchdog:
 
     @property
     def is_canary_due(self) -> bool:
-        if self._failures >= _FAILURES_BEFORE_A_CANARY or self._stalled > self._timing.hung_after:
-            return True
-        is_idle = self._idle >= _TICKS_BEFORE_IDLE * self._timing.tick
-        return is_idle and self._stopwatch.seconds >= self._canary_at
+        return (
+            self._failures >= _FAILURES_BEFORE_A_CANARY
+            or self._stalled > self._timing.hung_after
+            or self._stopwatch.seconds >= self._canary_at
+        )
 
     def canary_passed(self, seconds: float) -> None:
         """`seconds` is how long it had the device."""

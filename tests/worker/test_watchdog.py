@@ -103,11 +103,12 @@ def test_three_failures_call_the_canary_though_others_succeed_and_invalid_jobs_n
 
 
 @pytest.mark.parametrize(("canary_seconds", "interval"), [(0.02, 60), (5, 500)])
-def test_the_idle_canary_is_rare_and_yields_to_jobs(canary_seconds, interval):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_the_canary_is_rare_and_comes_whatever_the_load(canary_seconds, interval, is_busy):
     bench = Bench(canary_seconds)
+    if is_busy:
+        bench.start(10**6)
     bench.wait(interval - 1)
     assert not bench.dog.is_canary_due
-    bench.answer(100, 5)
-    assert not bench.dog.is_canary_due
-    bench.wait(4)
+    bench.wait(1)
     assert bench.dog.is_canary_due
