@@ -112,7 +112,8 @@ class ModelHost:
                 await self.changes.wait(until=self.state.next_load_at)
 
     async def _try(self, attempt: Attempt) -> None:
-        log.info("loading model", model=str(attempt.choice))
+        repeated = self.state.failure_to_retry(attempt.choice)
+        (log.debug if repeated else log.info)("loading model", model=str(attempt.choice))
         self.state.begin_attempt()
         try:
             scorer = await (self._swap(attempt) if self._serving else self._load(attempt))
@@ -122,7 +123,9 @@ class ModelHost:
                 self.state.end_attempt()
                 return
             self.observer.happened("load_failed")
-            self.state.load_failed(attempt.choice, _logged_failure(attempt.choice, error), monotonic())
+            self.state.load_failed(
+                attempt.choice, _logged_failure(attempt.choice, error, repeated), monotonic()
+            )
             if isinstance(error, HungError) and self._serving is None:
                 self.state.give_up(str(error))
             return
@@ -186,9 +189,11 @@ class ModelHost:
         self.changes.announce()
 
 
-def _logged_failure(choice: ModelChoice, error: Exception) -> NimbleError:
+def _logged_failure(choice: ModelChoice, error: Exception, repeated: type[NimbleError] | None) -> NimbleError:
     if isinstance(error, NimbleError):
-        log.error("model failed to load", model=str(choice), reason=str(error))
+        (log.debug if type(error) is repeated else log.error)(
+            "model failed to load", model=str(choice), reason=str(error)
+        )
         return error
     log.error("model failed to load", model=str(choice), exc_info=error)
     return ModelError(f"{type(error).__name__}: {error}")

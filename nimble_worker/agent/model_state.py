@@ -38,6 +38,7 @@ class ServingModel:
 class _Failure:
     issues: tuple[Issue, ...]
     count: int
+    kind: type[NimbleError]
 
 
 class ModelState:
@@ -116,6 +117,11 @@ class ModelState:
     def due_load(self, now: float) -> ModelChoice | None:
         return self._target if now >= self.next_load_at else None
 
+    def failure_to_retry(self, choice: ModelChoice) -> type[NimbleError] | None:
+        """What went wrong last time, if a try now is the worker's own idea and not an operator's."""
+        is_retry = choice == self._wanted and math.isfinite(self._load_at)
+        return self._failure.kind if self._failure and is_retry else None
+
     def begin_attempt(self) -> None:
         self._stores_tried = self._stores
 
@@ -147,7 +153,7 @@ class ModelState:
             # A try that costs the old model its place is not repeated on a mere hope.
             may_pass = isinstance(error, DownloadError) if self._has_turn else error.retryable
             self._load_at = now + delay if may_pass else math.inf
-            self._failure = _Failure(issues_of_failure(choice, error), count)
+            self._failure = _Failure(issues_of_failure(choice, error), count, type(error))
             if self.loaded is None and self._proven:
                 self._reload_at = min(self._reload_at, now)
         self.end_attempt()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -11,18 +11,23 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from nimble_worker.core.errors import CorruptModelError, ModelAccessError, ModelError
+from nimble_worker.core.errors import CorruptModelError, FilesChangedError, ModelAccessError, ModelError
 from nimble_worker.core.scorer import Progress
 
 OnProgress = Callable[[Progress], None]
 Record = TypeVar("Record", bound=BaseModel)
 
+# What any write to a file changes, and any replacement of it. Empty for a file that is missing.
+Stamp = tuple[int, ...]
+
 _CHUNK = 2**22
+# A file's times move in steps, of at most this on Linux.
+_CLOCK_STEP_SECONDS = 0.01
 
 _is_loading_next = ContextVar("is_loading_next", default=False)
 _HANDED_ON_SECONDS = 60
 # For each file: what identified its contents when it was hashed, the hash, and when that expires.
-_handed_on: dict[Path, tuple[tuple[int, ...], str, float]] = {}
+_handed_on: dict[Path, tuple[Stamp, str, float]] = {}
 
 
 def ignore_progress(_: Progress) -> None:
@@ -43,8 +48,7 @@ def before_loading() -> Iterator[None]:
 
 
 def sha256_of(path: Path, on_progress: OnProgress = ignore_progress) -> str:
-    status = path.stat()
-    stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    status, stamp = path.stat(), _stamp(path)
     if _is_loading_next.get():
         digest = _hashed(path, status.st_size, on_progress)
         _handed_on[path] = stamp, digest, time.monotonic() + _HANDED_ON_SECONDS
@@ -53,6 +57,41 @@ def sha256_of(path: Path, on_progress: OnProgress = ignore_progress) -> str:
     if earlier == stamp and time.monotonic() < expiry:
         return digest
     return _hashed(path, status.st_size, on_progress)
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
+    """To be taken before the files are hashed."""
+    stamps = {path: _stamp(path) for path in paths}
+    if any(abs(time.time() - stamp[-1] / 1e9) < _CLOCK_STEP_SECONDS for stamp in stamps.values() if stamp):
+        # A second write within the same step would leave no trace.
+        time.sleep(_CLOCK_STEP_SECONDS)
+    return stamps
+
+
+@contextmanager
+def unchanged(stamps: Mapping[Path, Stamp]) -> Iterator[None]:
+    """What is read inside is what was hashed, or else FilesChangedError is raised, also for another error."""
+
+    def check() -> None:
+        for path, stamp in stamps.items():
+            if _stamp(path) != stamp:
+                raise FilesChangedError(f"{path} changed while the model was being loaded; load it again")
+
+    check()
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _hashed(path: Path, size: int, on_progress: OnProgress) -> str:

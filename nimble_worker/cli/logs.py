@@ -1,12 +1,40 @@
 """Sends logs to standard error: readable on a terminal, JSON lines elsewhere."""
 
+import io
 import logging
+import os
 import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import structlog
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+class _LossyFile(io.FileIO):
+    """What a full disk or a closed pipe does not take is dropped, so that no message can fail the work."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        with suppress(OSError):
+            if written := super().write(data):
+                return written
+        return memoryview(data).nbytes
+
+
+def _make_stderr_lossy() -> None:
+    if (stream := sys.stderr) is sys.__stderr__:
+        # None, in a process that was started without one.
+        file = _LossyFile(stream.fileno(), "w", closefd=False) if stream else _LossyFile(os.devnull, "w")
+        encoding = stream.encoding if stream else "utf-8"
+        sys.stderr = io.TextIOWrapper(
+            io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=True
+        )
+
 
 def configure_logging(level: str) -> None:
+    _make_stderr_lossy()
     on_terminal = sys.stderr.isatty()
     stamps: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,

@@ -9,7 +9,8 @@ NimbleError
 │   └── OverdueError
 ├── DeadlineError           send it again
 ├── UnavailableError        send it again
-│   └── OverloadedError
+│   ├── OverloadedError
+│   └── FilesChangedError
 ├── FingerprintMismatchError  pin another fingerprint, or start a worker that has this one
 ├── SettingsError           change a flag, a variable or a file
 ├── DeviceError             repair the machine, or ask for another device
@@ -17,6 +18,7 @@ NimbleError
     ├── ModelNotFoundError
     ├── ModelAccessError
     ├── DownloadError
+    ├── BuildError          make room, and try again
     ├── CorruptModelError
     └── HungError           start a new process
 """
@@ -107,6 +109,10 @@ class OverloadedError(UnavailableError):
     code = "overloaded"
 
 
+class FilesChangedError(UnavailableError):
+    """A model's file is no longer the one that was hashed. The model must be loaded again."""
+
+
 class FingerprintMismatchError(NimbleError):
     code = "fingerprint_mismatch"
 
@@ -137,6 +143,12 @@ class ModelAccessError(ModelError):
 
 class DownloadError(ModelError):
     code = "download_failed"
+    retryable = True
+
+
+class BuildError(ModelError):
+    """The build could not be written, as on a full disk."""
+
     retryable = True
 
 

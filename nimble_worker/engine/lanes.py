@@ -58,7 +58,9 @@ class Engine:
         tunings: frozenset[str] = frozenset(),
     ) -> None:
         check_tunings(tunings, device.kind, lanes)
-        self._spec, self._device = spec, device
+        self._device = device
+        # Now, as the graph's file may be gone by the time it is needed.
+        self._working_bytes = spec.working_bytes(device) if device.kind == "cpu" else None
         self.lanes, self.threads = lanes, threads or usable_cores()
         self.packed_tokens = spec.packed_tokens(device)
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
@@ -96,8 +98,7 @@ class Engine:
         On a CPU that job takes many seconds, and differs from a small one only in its memory. So it is
         run only where the free memory is under a bound on what it needs.
         """
-        bound = self._spec.working_bytes(self._device) if self._device.kind == "cpu" else None
-        if bound and has_room(self.lanes * bound, self._device):
+        if self._working_bytes and has_room(self.lanes * self._working_bytes, self._device):
             self.run(_SMALL_JOB)
         else:
             log.info("trying the largest job, to see that it fits in memory")

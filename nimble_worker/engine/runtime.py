@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnxruntime as ort
 
 from nimble_worker.core.errors import DeviceError, ModelError, NimbleError
 from nimble_worker.engine.devices import CUDA_PROVIDER, Device
+from nimble_worker.engine.private_weights import PrivateWeights, is_any_mapped, writers_waiting
 from nimble_worker.engine.session import Session
 from nimble_worker.engine.shared_weights import SharedWeights
 
@@ -42,21 +44,33 @@ class Runtime:
         self._tower = tower
         self._memory = "cuda" if device.provider == CUDA_PROVIDER else "cpu"
         self._weights: SharedWeights | None = None
+        self._private: PrivateWeights | None = None
         self._shared: ort.InferenceSession | None = None
         with _loading(graph_path):
             graph = graph or onnx.load(graph_path, load_external_data=False)
             if device.kind == "cuda" and not foreign:
                 self._weights = SharedWeights(graph.graph, graph_path.parent, self._memory)
-            self._data_folder = _follow_links(graph, graph_path.parent)
-        self._graph, self._graph_path = graph.SerializeToString(), graph_path
+            self._data_folder, self._data_files = _follow_links(graph, graph_path.parent)
+            self._graph, self._graph_path = graph.SerializeToString(), graph_path
+            if self._weights is None:
+                with writers_waiting(self._data_files):
+                    self._shared = self._open_privately(graph) if self._memory == "cpu" else self._open()
 
     def session(self) -> Session:
         """On CUDA each lane has its own, and so its own stream. Elsewhere one serves them all."""
         with _loading(self._graph_path):
             inference = self._shared or self._open()
-        if self._weights is None:
-            self._shared = inference
-        return Session(inference, self._memory, self._weights, replays=self.replays)
+        return Session(inference, self._memory, self._weights, self._private, replays=self.replays)
+
+    def _open_privately(self, graph: onnx.ModelProto) -> ort.InferenceSession:
+        copy = partial(PrivateWeights, graph.graph, self._data_folder, is_optimised=self._foreign)
+        self._private = copy(trusts_packing=True)
+        inference = self._open()
+        if is_any_mapped(self._data_files):
+            # This CPU lacks a kernel that repacks some matrix.
+            inference = self._private = None
+            self._private = copy(trusts_packing=False)
+        return inference or self._open()
 
     def _open(self) -> ort.InferenceSession:
         provider: Any = self.device.provider
@@ -102,13 +116,15 @@ class Runtime:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
+        if self._private:
+            self._private.add_to(options)
         return options
 
 
-def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:
+def _follow_links(model: onnx.ModelProto, folder: Path) -> tuple[Path, list[Path]]:
     """ONNX Runtime refuses data that a link takes out of the model's folder, as a blob store's do.
 
-    So each location becomes the real path, under the folder that holds them all, which is returned.
+    So each location becomes the real path, under the folder that holds them all. Returns it, and them.
     """
     locations: Sequence[onnx.StringStringEntryProto] = [
         entry
@@ -122,7 +138,7 @@ def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:
     common = Path(os.path.commonpath([path.parent for path in real.values()] or [folder]))
     for entry in locations:
         entry.value = real[entry.value].relative_to(common).as_posix()
-    return common
+    return common, [*real.values()]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from nimble_worker.core.errors import ScoringError, UnavailableError
+from nimble_worker.engine.private_weights import PrivateWeights
 from nimble_worker.engine.shared_weights import SharedWeights
 from nimble_worker.prompts.plan import Tree
 
@@ -57,9 +58,16 @@ class _Recording:
 
 class Session:
     def __init__(
-        self, inference: ort.InferenceSession, memory: str, weights: SharedWeights | None, *, replays: bool
+        self,
+        inference: ort.InferenceSession,
+        memory: str,
+        weights: SharedWeights | None,
+        private: PrivateWeights | None,
+        *,
+        replays: bool,
     ) -> None:
         self._inference, self._memory, self._weights, self._replays = inference, memory, weights, replays
+        self._private = private
         self._inputs = {value.name: value for value in inference.get_inputs()}
         self._binding = self._new_binding()
         self._recordings: dict[Hashable, _Recording] = {}
@@ -95,6 +103,8 @@ class Session:
         `held` are inputs that are on the device already; `in_place` are outputs written into such.
         """
         binding = self._binding
+        if self._private:
+            self._private.fetch_rows(feed)
         with _running(interrupt):
             binding.clear_binding_outputs()
             binding.bind_output(output, "cpu")

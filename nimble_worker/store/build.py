@@ -9,7 +9,7 @@ from nimble_worker.checkpoints.files import OnProgress, read_json_object, sha256
 from nimble_worker.checkpoints.lora import MergedCheckpoint
 from nimble_worker.checkpoints.sources import FolderSource, require, weight_files
 from nimble_worker.checkpoints.tensors import Checkpoint, SafetensorsCheckpoint
-from nimble_worker.core.errors import ModelError
+from nimble_worker.core.errors import BuildError
 from nimble_worker.core.scorer import Progress
 from nimble_worker.families.family import GRAPH_FILE, VISION_GRAPH_FILE, VISION_WEIGHTS_FILE
 from nimble_worker.graph.builder import GraphBuilder, Target
@@ -82,7 +82,7 @@ def write_graphs(
 ) -> dict[str, StoredFile]:
     size, free = sum(graph.weights.size for graph in graphs.values()), shutil.disk_usage(folder).free
     if size > free:
-        raise ModelError(
+        raise BuildError(
             f"building {name} needs {size / 1e9:.1f} GB in {folder.parent}, which has {free / 1e9:.1f}"
         )
     stored, before = {}, 0

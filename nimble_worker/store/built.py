@@ -1,14 +1,22 @@
 """A built model: a folder with a graph, its weights, any tokenizer, and a manifest written last."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nimble_worker.checkpoints.files import OnProgress, read_json_object, read_validated, sha256_of
+from nimble_worker.checkpoints.files import (
+    OnProgress,
+    Stamp,
+    read_json_object,
+    read_validated,
+    sha256_of,
+    stamps_of,
+    unchanged,
+)
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
 from nimble_worker.core.job import Question
@@ -61,6 +69,16 @@ class Manifest(BaseModel):
     checkpoint_sha256: str | None = None
     # The one that `pull --output` was given.
     calibration: StoredFile | None = None
+    # Not stored: the files as they were when they had these hashes.
+    _stamps: Mapping[Path, Stamp] = {}
+
+    def stamped(self, folder: Path) -> "Manifest":
+        self._stamps = stamps_of(folder / name for name in self.files)
+        return self
+
+    @property
+    def stamps(self) -> Mapping[Path, Stamp]:
+        return self._stamps
 
     @property
     def files(self) -> dict[str, StoredFile]:
@@ -89,6 +107,7 @@ class LoadableModel:
     weights_digest: str
     tokenizer_digest: str
     checkpoint_digest: str | None = None
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict)
     # What a task, or a calibration file, puts on top of it.
     task_questions: tuple[Question, ...] = ()
     head: Head | None = None
@@ -169,7 +188,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def check_files(folder: Path, on_progress: OnProgress) -> Manifest:
     """Hashed whole: damaged weights would give other answers under the same fingerprint."""
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder).stamped(folder)
     for name, expected in manifest.files.items():
         path = folder / name
         if not path.is_file() or path.stat().st_size != expected.size:
@@ -189,11 +208,11 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
     if missing := [name for name in needed if name not in manifest.files]:
         raise CorruptModelError(f"{at} has no hash for {missing[0]}; copy or pull it again")
     shape = family.contracts[manifest.layout]
-    contract = read_validated(shape, folder / CONTRACT_FILE) if shape and manifest.contract else None
+    with unchanged(manifest.stamps):
+        contract = read_validated(shape, folder / CONTRACT_FILE) if shape and manifest.contract else None
+        tokenizer = open_tokenizer(folder / TOKENIZER_FILE if manifest.tokenizer else None)
     description = Description(manifest.layout, manifest.max_prompt_tokens, contract)
-    layout = family.layout(
-        description, open_tokenizer(folder / TOKENIZER_FILE if manifest.tokenizer else None)
-    )
+    layout = family.layout(description, tokenizer)
     return LoadableModel(
         name=manifest.name,
         spec=family.runner_spec(folder, description, layout.cached_prefixes),
@@ -205,6 +224,7 @@ def open_built(folder: Path, manifest: Manifest) -> LoadableModel:
         weights_digest=_digest(manifest.weights, manifest.vision_weights),
         tokenizer_digest=manifest.tokenizer.sha256 if manifest.tokenizer else "none",
         checkpoint_digest=manifest.checkpoint_sha256,
+        stamps=manifest.stamps,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat
 
-from nimble_worker.checkpoints.files import OnProgress, read_validated, sha256_of
+from nimble_worker.checkpoints.files import OnProgress, read_validated, sha256_of, stamps_of
 from nimble_worker.checkpoints.sources import FolderSource, require
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import CorruptModelError, ModelError
@@ -58,8 +58,10 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
             f"{folder}: the tokenizer gives the codes other ids than {DECISION_FILE} lists"
         )
     _mention_native_path(decision.upstream)
-    graph_digest = sha256_of(graph_path)
-    digests = [sha256_of(path, on_progress) for path in _external_files(graph_path)] or [graph_digest]
+    stamps = stamps_of([graph_path])
+    graph_digest, data_files = sha256_of(graph_path), _external_files(graph_path)
+    stamps |= stamps_of(data_files)
+    digests = [sha256_of(path, on_progress) for path in data_files] or [graph_digest]
     return LoadableModel(
         name=folder.name,
         spec=RowsSpec(graph_path, layout.max_prompt_tokens),
@@ -69,6 +71,7 @@ def open_bundle(folder: Path, on_progress: OnProgress) -> LoadableModel:
         graph_digest=graph_digest,
         weights_digest=hashlib.sha256("".join(digests).encode()).hexdigest(),
         tokenizer_digest=tokenizer.digest,
+        stamps=stamps,
     )
 
 

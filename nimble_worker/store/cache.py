@@ -10,13 +10,16 @@ import filelock
 import platformdirs
 
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress
-from nimble_worker.core.errors import CorruptModelError, DownloadError, ModelError
+from nimble_worker.core.errors import BuildError, DownloadError, ModelError
 from nimble_worker.core.logs import log
 from nimble_worker.core.text_files import user_path
 from nimble_worker.graph.builder import Target
 from nimble_worker.store.build import build_model
 from nimble_worker.store.built import CONTRACT_FILE, MANIFEST_FILE, Manifest, check_files, read_manifest
 from nimble_worker.store.recipe import Recipe
+
+# Builds that were begun and not finished. Each is logged once, however often an agent tries it.
+_unfinished: set[Path] = set()
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -33,25 +36,30 @@ def cached_build(
 ) -> tuple[Path, Manifest]:
     folder = built_folder(recipe, target, cache_dir)
     # A warm cache is only read, so it may be mounted read-only.
-    if manifest := _usable(folder, recipe):
+    if manifest := _usable(folder, recipe, is_quiet=folder in _unfinished):
         return folder, manifest
     with writing(folder), _lock(folder):
-        if not _usable(folder, recipe):
-            log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
+        if not (manifest := _usable(folder, recipe, is_quiet=True)):
+            if folder not in _unfinished:
+                log.info("building the model; later starts reuse it", model=recipe.name, folder=str(folder))
+            _unfinished.add(folder)
             shutil.rmtree(folder, ignore_errors=True)
             with draft_folder(folder.with_name(folder.name + ".partial")) as draft:
                 build_model(recipe, target, draft, on_progress)
                 draft.rename(folder)
-    return folder, read_manifest(folder)
+            manifest = read_manifest(folder).stamped(folder)
+    _unfinished.discard(folder)
+    return folder, manifest
 
 
-def _usable(folder: Path, recipe: Recipe) -> Manifest | None:
+def _usable(folder: Path, recipe: Recipe, *, is_quiet: bool) -> Manifest | None:
     if not (folder / MANIFEST_FILE).is_file():
         return None
     try:
         manifest = check_files(folder, ignore_progress)
-    except CorruptModelError as error:
-        log.warning("the cached model is damaged", reason=str(error))
+    except (ModelError, OSError) as error:
+        if not is_quiet:
+            log.warning("the cached model is damaged", reason=str(error))
         return None
     return manifest if manifest.model_type or _has_the_same_contract(folder, manifest, recipe) else None
 
@@ -96,4 +104,4 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ModelError(f"cannot build the model in {folder}: {error}") from error
+        raise BuildError(f"cannot build the model in {folder}: {error}") from error

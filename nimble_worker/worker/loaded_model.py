@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from nimble_worker.aio import Changes, Inbox, in_daemon_thread
 from nimble_worker.core.errors import (
+    FilesChangedError,
     FingerprintMismatchError,
     HungError,
     InvalidJobError,
@@ -185,6 +186,8 @@ class LoadedModel:
             self._watchdog.failed(run, is_suspicious=False)
         else:
             self._watchdog.failed(run, is_suspicious=not isinstance(ticket.exception(), InvalidJobError))
+        if not ticket.cancelled() and isinstance(error := ticket.exception(), FilesChangedError):
+            self._fail(str(error))
 
     async def _keep_ticking(self) -> None:
         while True:

@@ -1,9 +1,10 @@
 """From settings to a model on its device."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-from nimble_worker.checkpoints.files import OnProgress
+from nimble_worker.checkpoints.files import OnProgress, unchanged
 from nimble_worker.core.errors import ModelAccessError
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Fingerprint
@@ -74,15 +75,20 @@ def find_model(
 
 def start_engine(found: FoundModel, settings: ModelSettings, in_bulk: bool = False) -> Engine:
     spec, device = found.model.spec, found.device
-    if device.kind == "cuda":
-        check_known_answers(spec, device, settings.tunings)
     threads, lanes = settings.threads or usable_cores(), settings.lanes
-    if in_bulk and spec.packed_tokens(device) and (settings.threads, lanes) == (None, 1):
-        # A small model's operators are too short to share well, and its bits do not depend on the threads.
-        threads, lanes = 1, threads
-    engine = Engine(spec, device, threads=threads, lanes=lanes, tunings=settings.tunings)
-    if device.provider == CUDA_PROVIDER:
-        engine.reserve()
+    with ExitStack() as on_failure:
+        with unchanged(found.model.stamps):
+            if device.kind == "cuda":
+                check_known_answers(spec, device, settings.tunings)
+            if in_bulk and spec.packed_tokens(device) and (settings.threads, lanes) == (None, 1):
+                # A small model's operators are too short to share well, and threads do not move its bits.
+                threads, lanes = 1, threads
+            engine = Engine(spec, device, threads=threads, lanes=lanes, tunings=settings.tunings)
+            if device.provider == CUDA_PROVIDER:
+                engine.reserve()
+            on_failure.callback(engine.close)
+        on_failure.pop_all()
+    log.info("model on its device", model=found.model.name, device=device.kind, threads=threads, lanes=lanes)
     return engine
 
 

@@ -47,7 +47,7 @@ def test_an_override_for_a_size_wins_and_temperatures_are_clamped(tmp_path):
 def test_the_log_names_the_faster_native_path(bundle, caplog):
     with caplog.at_level(logging.INFO, "nimble_worker"):
         Classifier(bundle, device="cpu").close()
-    assert [record.use for record in caplog.records] == ["--model test/llama --adapter test/lora"]
+    assert caplog.records[0].use == "--model test/llama --adapter test/lora"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """ViT and DINOv2: pre-norm encoders of a class token and a square's patches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isqrt
@@ -19,6 +19,7 @@ from nimble_worker.core.errors import ModelError, SettingsError
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.encoder_runner import EncoderSpec, Member
 from nimble_worker.engine.packing import Arrays
+from nimble_worker.engine.runner import Runner
 from nimble_worker.families.encoders.family import EncoderContract, EncoderFamily, Tensors, width_of
 from nimble_worker.families.encoders.image_reader import ImageReader
 from nimble_worker.families.encoders.preprocessing import PREPROCESSOR_FILE, Preprocessing, read_preprocessing
@@ -35,6 +36,10 @@ class ImageContract(EncoderContract):
 
 @dataclass(frozen=True)
 class ImageSpec(EncoderSpec):
+    def load(self, device: Device, threads: int, tunings: frozenset[str]) -> Callable[[], Runner]:
+        _ = self._grid_and_patch  # now, as the graph's file may be gone by the first job
+        return super().load(device, threads, tunings)
+
     def packed_tokens(self, device: Device) -> int:
         """One image fills a run, and the next is decoded meanwhile."""
         return 0
