@@ -69,6 +69,7 @@ class Agent:
         self._connection: Connection | None = None
         self._reconnecting: asyncio.Task[None] | None = None
         self._id: str | None = None
+        self._connection_failure: str | None = None
         self._peers_back_at = -math.inf
         self._answered_for = 0.0
         self._close_seconds = _CLOSE_SECONDS
@@ -89,6 +90,7 @@ class Agent:
             slots_busy=busy,
             model=str(state.loaded.choice) if state.loaded else None,
             tasks=state.loaded.tasks if state.loaded else (),
+            connection_failure=self._connection_failure,
         )
 
     async def run(self) -> bool:
@@ -140,6 +142,7 @@ class Agent:
                 reason = str(error) or type(error).__name__
             if self._stopping:
                 return
+            self._connection_failure = reason
             delay = reconnects.delay(self._answered_for, random.random())
             log.warning(
                 "no connection to the balancer",
@@ -187,7 +190,7 @@ class Agent:
         self._id = agent_id
 
     async def _serve(self, connection: Connection) -> None:
-        self._connection = connection
+        self._connection, self._connection_failure = connection, None
         try:
             await connection.run()
         finally:

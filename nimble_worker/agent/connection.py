@@ -4,14 +4,16 @@ import asyncio
 import hashlib
 import math
 import re
+import secrets
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from time import monotonic
 
 from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosed
 
-from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score
+from nimble_worker.agent.agent_state import AgentState, OpenJob, Release, Score, Wake
 from nimble_worker.agent.model_host import ModelHost
 from nimble_worker.agent.timing import Timing
 from nimble_worker.aio import Changes, off_loop
@@ -26,11 +28,12 @@ from nimble_worker.core.errors import (
 from nimble_worker.core.job import Question
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
-from nimble_worker.paddler import incoming
+from nimble_worker.paddler import incoming, outgoing
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.greeting import Greeting, is_greeting
-from nimble_worker.paddler.prompts import chat_job_in, is_queue_probe, pin_in
+from nimble_worker.paddler.prompts import chat_job_in, check_prompt_size, is_queue_probe, pin_in
 from nimble_worker.paddler.reply import Reply
+from nimble_worker.paddler.terms import STARTED, AvoidedError
 
 _SMALL_PROMPT_CHARACTERS = 2048
 
@@ -53,6 +56,8 @@ class Connection:
         self._state = AgentState(dialect, host.state, name, timing, monotonic())
         self._events = Changes()
         self._work: dict[OpenJob, asyncio.Task[None]] = {}
+        self._turns: dict[OpenJob, asyncio.Event] = {}
+        self._worker_id = secrets.token_hex(8)
         self._registered_at, self._heard_at = math.inf, -math.inf
 
     @property
@@ -144,12 +149,15 @@ class Connection:
             match command:
                 case Score(job):
                     self._work[job] = asyncio.create_task(self._answer(job))
+                case Wake(job) if job in self._turns:
+                    self._turns.pop(job).set()
                 case Release(job, outcome):
+                    self._turns.pop(job, None)
                     self._work.pop(job).cancel()
                     self._released(job, outcome)
 
     def _released(self, job: OpenJob, outcome: str) -> None:
-        if not is_queue_probe(job.prompt):
+        if not is_queue_probe(job.prompt) and outcome != AvoidedError.code:
             self._ended(job.request_id, outcome, monotonic() - job.arrived_at)
 
     def _ended(self, request_id: str, outcome: str, seconds: float) -> None:
@@ -157,35 +165,75 @@ class Connection:
         self._host.observer.job_ended(outcome, seconds)
 
     async def _answer(self, open_job: OpenJob) -> None:
+        try:
+            reply = await self._reply_to(open_job)
+        except NimbleError as error:
+            reply = self._reply_of(error, open_job)
+        # A panic in a dependency is no Exception.
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Where it happened, but not its message, which may quote the job.
+            kind, where = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+            log.error(
+                "unexpected failure", request_id=_loggable(open_job.request_id), kind=kind, traceback=where
+            )
+            reason = f"the worker failed unexpectedly ({kind})"
+            reply = self._reply_of(ScoringError(reason, retryable=isinstance(error, MemoryError)), open_job)
+        if reply.outcome in (FingerprintMismatchError.code, AvoidedError.code):
+            self._state.decline(open_job, reply, monotonic())
+        else:
+            self._state.finish(open_job, reply, monotonic())
+        self._events.announce()
+
+    def _reply_of(self, error: NimbleError, open_job: OpenJob) -> Reply:
+        is_avoidable = open_job.terms and isinstance(error, ScoringError)
+        return Reply.of_error(error, self._worker_id if is_avoidable else None)
+
+    async def _reply_to(self, open_job: OpenJob) -> Reply:
         prompt = open_job.prompt
+        if open_job.terms and self._worker_id in open_job.terms.avoid:
+            raise AvoidedError("the job has failed on this worker before")
+        check_prompt_size(prompt)
         # A schema of a few lines can expand to a thousand questions.
         is_small = (
             isinstance(prompt, incoming.RawPrompt)
             and prompt.grammar is None
             and len(prompt.raw_prompt) <= _SMALL_PROMPT_CHARACTERS
         )
-        try:
-            with self._host.job_open():
-                chat_job, pin = await off_loop(
-                    lambda: (chat_job_in(prompt, self._questions), pin_in(prompt)), is_small=is_small
-                )
-                result = await self._score(chat_job, pin)
-            text = await off_loop(lambda: chat_job.reply(result), is_small=is_small and result.is_small)
-            reply = Reply(text, result.usage.input_tokens)
-        except NimbleError as error:
-            reply = Reply.of_error(error)
-        except Exception as error:
-            # Where it happened, but not its message, which may quote the job.
-            kind, where = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-            log.error(
-                "unexpected failure", request_id=_loggable(open_job.request_id), kind=kind, traceback=where
+        with self._host.job_open():
+            await self._await_turn(open_job)
+            if is_queue_probe(prompt):
+                await self._await_slot(open_job, self._state.queues.longest)
+            chat_job, pin = await off_loop(
+                lambda: (chat_job_in(prompt, self._questions), pin_in(prompt)), is_small=is_small
             )
-            reply = Reply.of_error(ScoringError(f"the worker failed unexpectedly ({kind})"))
-        if reply.outcome == FingerprintMismatchError.code:
-            self._state.decline(open_job, reply, monotonic())
-        else:
-            self._state.finish(open_job, reply)
-        self._events.announce()
+            if not is_greeting(job := chat_job.job):
+                size = sum(len(image.data) for image in job.images)
+                size += len(job.state) if isinstance(job.state, str) else 0
+                await self._await_slot(open_job, self._host.slots_for(job.model, pin), size)
+            result = await self._score(chat_job, pin)
+        text = await off_loop(lambda: chat_job.reply(result), is_small=is_small and result.is_small)
+        return Reply(text, result.usage.input_tokens)
+
+    async def _await_slot(self, job: OpenJob, model_and_slots: tuple[str, int] | None, size: int = 0) -> None:
+        if model_and_slots:
+            self._state.route(job, *model_and_slots, size, monotonic())
+            self._events.announce()
+            await self._await_turn(job)
+
+    async def _await_turn(self, job: OpenJob) -> None:
+        while job.is_waiting:
+            await self._turns.setdefault(job, asyncio.Event()).wait()
+        if job.needs_notice:
+            job.needs_notice = False
+            try:
+                await self._socket.send(outgoing.token(self._dialect, job.request_id, STARTED))
+                # If the job kills this process, the notice must be on its way before the balancer sees that.
+                await (await self._socket.ping())
+            except ConnectionClosed:
+                raise UnavailableError("the worker has lost its balancer") from None
+            await asyncio.sleep(self._timing.notice_pause)
 
     async def _score(self, chat_job: ChatJob, pin: str | None) -> Result:
         try:

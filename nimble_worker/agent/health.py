@@ -16,12 +16,15 @@ class AgentHealth:
     slots_busy: int = 0
     model: str | None = None
     tasks: Sequence[ModelInfo] = ()
+    # Why the last connection failed or ended.
+    connection_failure: str | None = None
 
     @property
     def obstacle(self) -> str | None:
         """Why it is not ready."""
         if self.fault or not self.connected:
-            return self.fault or "not connected to the balancer"
+            cause = f": {self.connection_failure}" if self.connection_failure else ""
+            return self.fault or f"not connected to the balancer{cause}"
         if not self.slots_offered:
             return "no model is loaded" if self.model is None else "offering no slots"
         return None

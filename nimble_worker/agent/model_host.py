@@ -13,11 +13,11 @@ from nimble_worker.agent.model_state import ModelState, ServingModel
 from nimble_worker.agent.timing import Timing
 from nimble_worker.agent.turn_taker import TurnTaker
 from nimble_worker.aio import Changes
-from nimble_worker.core.errors import HungError, ModelError, NimbleError, UnavailableError
+from nimble_worker.core.errors import HungError, InvalidJobError, ModelError, NimbleError, UnavailableError
 from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
-from nimble_worker.core.scorer import Progress, Scorer
+from nimble_worker.core.scorer import LocalModels, Progress, Scorer
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.worker.observer import Observer
 
@@ -81,6 +81,18 @@ class ModelHost:
             await self._withdraw_if_broken()
             raise
 
+    def slots_for(self, task: str | None, pin: str | None) -> tuple[str, int] | None:
+        """A job's model and that model's slots. None if all are one model's, or the job will be refused."""
+        scorer, loaded = self._serving, self.state.loaded
+        if self._slots or loaded is None or not isinstance(scorer, LocalModels) or len(scorer.capacities) < 2:
+            return None
+        if pin and all(each.fingerprint.id != pin for each in loaded.tasks):
+            return None
+        try:
+            return (model := scorer.model_of(task)), _slots_of(scorer.capacities[model])
+        except InvalidJobError:
+            return None
+
     async def close(self, timeout: float) -> bool:
         """Free the models. False if a load or a run is still under way after `timeout` seconds."""
         ends: list[asyncio.Future[None]] = [asyncio.ensure_future(scorer.close()) for scorer in self._scorers]
@@ -131,8 +143,8 @@ class ModelHost:
             return
         self._scorers.append(scorer)
         health = await scorer.health()
-        # A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed.
-        slots = self._slots or min(scorer.capacity // 2, _MOST_PACKED_SLOTS) + 1
+        capacities = scorer.capacities.values() if isinstance(scorer, LocalModels) else [scorer.capacity]
+        slots = self._slots or sum(map(_slots_of, capacities))
         if self.state.load_succeeded(ServingModel(attempt.choice, slots, health.models, health.warnings)):
             self.observer.now_serving(health.models)
             self._serving = scorer
@@ -187,6 +199,11 @@ class ModelHost:
     def _show_turn(self, label: str) -> None:
         self.state.turn_label = label
         self.changes.announce()
+
+
+def _slots_of(capacity: int) -> int:
+    """A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed."""
+    return min(capacity // 2, _MOST_PACKED_SLOTS) + 1
 
 
 def _logged_failure(choice: ModelChoice, error: Exception, repeated: type[NimbleError] | None) -> NimbleError:

@@ -22,9 +22,11 @@ class Timing(WatchdogTiming):
     quiet_before_leaving: float = 1.0
     # Below the 30 seconds that Kubernetes allows by default between SIGTERM and SIGKILL.
     drain_grace: float = 25.0
-    # How long a job pinned to another fingerprint keeps its slot. Paddler picks the least busy
-    # worker, and always the same one of equals: without this, a retry would come straight back.
+    # How long a declined job keeps its slot. Paddler picks the least busy worker, and always the
+    # same one of equals: without this, a retry would come straight back.
     decline_hold: float = 0.1
+    # Between a job's notice and its run, for the balancer to forward what it has read.
+    notice_pause: float = 0.02
     first_retry: float = 0.5
     longest_reconnect: float = 15.0
     longest_load_retry: float = 60.0

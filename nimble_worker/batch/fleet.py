@@ -15,7 +15,6 @@ from nimble_worker.core.errors import (
     FingerprintMismatchError,
     InvalidJobError,
     NimbleError,
-    QuarantinedError,
     ScoringError,
     SettingsError,
     UnavailableError,
@@ -52,18 +51,15 @@ class BatchFleet:
         self.capacity = most or (_MOST_COUNTED_SLOTS if management else DEFAULT_SLOTS)
         self._pin, self._task = pin, settings.task
         self._max_wait = math.inf if max_wait_seconds is None else max_wait_seconds
-        self._first, self._second = (
-            FleetScorer(
-                settings.balancer,
-                max_in_flight=self.capacity,
-                deadline_seconds=_NO_DEADLINE,
-                outage_seconds=min(_OUTAGE_SECONDS, self._max_wait),
-            )
-            for _ in range(2)
+        self._fleet = FleetScorer(
+            settings.balancer,
+            max_in_flight=self.capacity,
+            deadline_seconds=_NO_DEADLINE,
+            outage_seconds=min(_OUTAGE_SECONDS, self._max_wait),
         )
         self._limit, self._limit_changes, self._entry = ConcurrencyLimit(most), Changes(), asyncio.Lock()
         self._watch = QueueWatch(
-            list(self._first.links), management, self._limit, self._limit_changes.announce
+            list(self._fleet.links), management, self._limit, self._limit_changes.announce
         )
         self._failing_since, self._warned_at = math.inf, -math.inf
         self._slowdown_logged_at = -math.inf
@@ -72,7 +68,7 @@ class BatchFleet:
     async def start(self) -> Self:
         """Learns the fingerprint and the model's own questions, before any row depends on them."""
         try:
-            self._model = self._chosen(models_in(await self._through_outages(self._first, GREETING)))
+            self._model = self._chosen(models_in(await self._through_outages(GREETING)))
         except BaseException:
             await self.close()
             raise
@@ -97,7 +93,7 @@ class BatchFleet:
         if self._watching:
             self._watching.cancel()
             await asyncio.wait([self._watching])
-        await asyncio.gather(self._first.close(), self._second.close())
+        await self._fleet.close()
 
     async def score(self, job: Job) -> Result:
         if job.questions == self._model.questions:
@@ -112,21 +108,16 @@ class BatchFleet:
                 self._slowdown_logged_at = monotonic()
                 log.info("going slowly, since jobs are queueing at the balancer")
         try:
-            try:
-                return await self._through_outages(self._first, job)
-            except QuarantinedError:
-                # An outage that takes workers one by one can get a job quarantined too. An error row is
-                # for ever, so the job must earn its quarantine a second time.
-                return await self._through_outages(self._second, job)
+            return await self._through_outages(job)
         finally:
             self._limit.end(monotonic())
             self._limit_changes.announce()
 
-    async def _through_outages(self, fleet: FleetScorer, job: Job) -> Result:
+    async def _through_outages(self, job: Job) -> Result:
         while True:
             sent_at = monotonic()
             try:
-                result = await fleet.score(replace(job, model=self._task or job.model, pin=self._pin))
+                result = await self._fleet.score(replace(job, model=self._task or job.model, pin=self._pin))
             except NimbleError as error:
                 self._raise_unless_outage(error, sent_at)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -144,8 +135,10 @@ class BatchFleet:
         if isinstance(error, FingerprintMismatchError) and self._watching:
             timeout = min(timeout, _OTHER_MODEL_SECONDS)
         elif not error.retryable or isinstance(error, ScoringError | DeadlineError):
+            # The client has tried it on three workers, and it may harm each that it reaches.
+            error.retryable = False
             raise error
-        self._failing_since = min(self._failing_since, max(sent_at, self._first.heard_at))
+        self._failing_since = min(self._failing_since, max(sent_at, self._fleet.heard_at))
         if (waited := monotonic() - self._failing_since) >= timeout:
             raise UnavailableError(f"gave up on the fleet after {waited:.0f} seconds: {error}") from error
         if monotonic() - self._warned_at >= _WARNING_SECONDS:

@@ -65,6 +65,12 @@ class QueueWatch:
                 agents, queued = await management.agents(), await management.queue_length()
             slots = sum(agent.slots_total for agent in agents)
             busy = sum(min(agent.slots_processing, agent.slots_total) for agent in agents)
+            # A worker with several models offers a further slot for each job that it queues itself.
+            queued += sum(
+                max(0, each.slots_total - each.desired_slots_total)
+                for each in agents
+                if each.desired_slots_total
+            )
             self._limit.counted(slots=slots, busy=busy, queued=queued, now=monotonic())
             self._on_change()
             await asyncio.sleep(_PROBE_INTERVAL)
@@ -82,7 +88,7 @@ class QueueWatch:
         """The seconds until the next."""
         overhead = max(await self._round_trip(link), self._quickest.get(link, _MOST_OVERHEAD_SECONDS))
         allowed, sent_at = _ALLOWED_WAIT_SECONDS + 2 * overhead, monotonic()
-        sending = asyncio.create_task(link.send(_PROBE, lambda: None))
+        sending = asyncio.create_task(link.send(_PROBE, lambda _: None))
         try:
             is_in_time, _ = await asyncio.wait([sending], timeout=allowed)
             if not is_in_time and link not in self._unserved:

@@ -23,7 +23,8 @@ _Group = list[tuple[Job | NimbleError, Future[Outcome]]]
 
 # What lies in the job itself. Any other error would strike the next row too, so it ends the run.
 _ROW_ERRORS = (InvalidJobError, ScoringError, DeadlineError)
-_MOST_TRIES = 3
+# Before each further try, in which a passing fault may pass.
+_PAUSES = (0.1, 0.5)
 # Jobs held for each that runs, so that one long job does not leave the others' places idle.
 _LOOKAHEAD = 4
 _MOST_IMAGE_BYTES = 2**28
@@ -114,12 +115,13 @@ async def _score_group(scorer: Scorer, group: _Group) -> None:
     await asyncio.gather(*starmap(settle, group))
 
 
-async def _outcome_of(scorer: Scorer, job: Job | NimbleError, tries: int = 1) -> Outcome:
+async def _outcome_of(scorer: Scorer, job: Job | NimbleError, tries: int = 0) -> Outcome:
     if isinstance(job, NimbleError):
         return job
     try:
         return await scorer.score(job)
     except _ROW_ERRORS as error:
-        if not error.retryable or tries == _MOST_TRIES:
+        if not error.retryable or tries == len(_PAUSES):
             return error
+    await asyncio.sleep(_PAUSES[tries])
     return await _outcome_of(scorer, job, tries + 1)

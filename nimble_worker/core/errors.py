@@ -10,7 +10,8 @@ NimbleError
 ├── DeadlineError           send it again
 ├── UnavailableError        send it again
 │   ├── OverloadedError
-│   └── FilesChangedError
+│   ├── FilesChangedError
+│   └── SharedHangError
 ├── FingerprintMismatchError  pin another fingerprint, or start a worker that has this one
 ├── SettingsError           change a flag, a variable or a file
 ├── DeviceError             repair the machine, or ask for another device
@@ -111,6 +112,13 @@ class OverloadedError(UnavailableError):
 
 class FilesChangedError(UnavailableError):
     """A model's file is no longer the one that was hashed. The model must be loaded again."""
+
+
+class SharedHangError(UnavailableError):
+    """A run that held this job and others hung, and any of them may be the cause."""
+
+    def to_document(self) -> dict[str, Any]:
+        return {"error": {**super().to_document()["error"], "in_hung_run": True}}
 
 
 class FingerprintMismatchError(NimbleError):

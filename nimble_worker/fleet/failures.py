@@ -18,6 +18,10 @@ class Cause(Enum):
     WORKER_LOST = auto()
     # The worker has another fingerprint than the pinned one, and did not run the job.
     DECLINED = auto()
+    # The job has failed on that worker before, and was not run.
+    AVOIDED = auto()
+    # A run that held it took far too long, and may have hung the worker.
+    OVERDUE = auto()
     # An unusable reply, or a failure on the device that might not repeat.
     FAULT = auto()
     # The worker says that the job would fail again.
@@ -30,3 +34,5 @@ class Failure:
 
     cause: Cause
     error: NimbleError
+    # The name by which it can be avoided.
+    worker: str | None = None

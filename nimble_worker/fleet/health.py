@@ -80,7 +80,7 @@ class FleetHealth:
 
     async def _probe(self, link: Link) -> None:
         try:
-            outcome = await link.send(_PROBE, self.heard)
+            outcome = await link.send(_PROBE, lambda _: self.heard())
             if isinstance(outcome, Result):
                 models, self._greeted_at = models_in(outcome), monotonic()
                 self._greeted |= {(model.name, model.fingerprint): models for model in models}

@@ -22,6 +22,7 @@ from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.messages import Done, EncodedJob, is_decline, read_frame, read_reply
+from nimble_worker.paddler.terms import STARTED, WAITING, Terms
 
 _OPEN_SECONDS = 5.0
 _PING_SECONDS = 5.0
@@ -40,12 +41,17 @@ class Link:
         self._background: set[asyncio.Task[None]] = set()
         self._was_reachable = True
 
-    async def send(self, job: EncodedJob, on_keep_alive: Callable[[], None]) -> Result | Failure:
-        """One attempt. Cancelling it withdraws the job from the balancer's queue or its worker."""
+    async def send(
+        self, job: EncodedJob, on_keep_alive: Callable[[str], None], terms: Terms | None = None
+    ) -> Result | Failure:
+        """One attempt. Cancelling it withdraws the job from the balancer's queue or its worker.
+
+        `on_keep_alive` gets an empty token or, under `terms`, a notice.
+        """
         try:
             socket = await self._take_socket()
             try:
-                outcome = await self._request(socket, job, on_keep_alive)
+                outcome = await self._request(socket, job, on_keep_alive, terms)
             except BaseException:
                 self._later(socket.close())
                 raise
@@ -79,16 +85,23 @@ class Link:
         )
 
     async def _request(
-        self, socket: ClientConnection, job: EncodedJob, on_keep_alive: Callable[[], None]
+        self,
+        socket: ClientConnection,
+        job: EncodedJob,
+        on_keep_alive: Callable[[str], None],
+        terms: Terms | None,
     ) -> Result | Failure:
         # All of a balancer's clients share one space of ids.
         request_id = uuid.uuid4().hex
-        await socket.send(job.frame(request_id), text=True)
+        await socket.send(job.frame(request_id, terms), text=True)
         tokens: list[str] = []
         while True:
             match read_frame(await socket.recv(), request_id):
                 case "":
-                    on_keep_alive()
+                    on_keep_alive("")
+                case str(notice) if not tokens and notice in (WAITING, STARTED):
+                    on_keep_alive(notice)
+                    await socket.pong()
                 case str(token) if not tokens and is_decline(token):
                     self._later(self._await_done(socket))
                     return read_reply(token, job)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -15,13 +15,22 @@ from nimble_worker.core import errors
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError, UnavailableError
 from nimble_worker.core.job import Job, check_size, encoded_size
 from nimble_worker.core.result import Result
+from nimble_worker.core.task_names import ANY_MODEL
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import PIN_KEY
+from nimble_worker.paddler.terms import AvoidedError, Terms
 
 _FIELD_STEP = re.compile(r'\[(\d+|"(?:[^"\\]|\\.)*")\]|([^.\[]+)')
 # Paddler's 50 MiB, less room for the frame around the request.
 _MAX_REQUEST_BYTES = 50 * 2**20 - 1024
+_BEFORE_THE_JOB = len(b'{"ContinueFromRawPrompt":{"max_tokens":1,"raw_prompt":"')
+_DECLINES = tuple(
+    f'{{"error":{{"code":"{kind.code}"' for kind in (errors.FingerprintMismatchError, AvoidedError)
+)
+_WORKER_ID = re.compile("[0-9a-f]{16}")
+# The first release's workers tell these from other failures only by their words.
+_WAS_OVERDUE, _WAS_NAN = "the run was stopped after", "the model gave a NaN"
 _JOB_ERRORS = {
     kind.code: kind for kind in (InvalidJobError, errors.InvalidJsonError, errors.PromptTooLongError)
 }
@@ -55,8 +64,12 @@ class EncodedJob:
         reply = Greeting if is_greeting(job) else Result
         return cls(request, ids, job.pin, _digest(job), _image_locations(job), reply)
 
-    def frame(self, request_id: str) -> bytes:
-        return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), self.request)
+    def frame(self, request_id: str, terms: Terms | None = None) -> bytes:
+        request = self.request
+        if terms:
+            opening = _encode(terms.opening)[1:-1].encode()
+            request = b"".join([request[:_BEFORE_THE_JOB], opening, request[_BEFORE_THE_JOB + 1 :]])
+        return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), request)
 
 
 def request_of(prompt: str) -> bytes:
@@ -66,7 +79,8 @@ def request_of(prompt: str) -> bytes:
 def _digest(job: Job) -> bytes:
     asked = {question.id: replace(question, threshold=None).to_document() for question in job.questions}
     shown = [(image.placeholder, hashlib.sha256(image.data).hexdigest()) for image in job.images]
-    return hashlib.sha256(_encode([job.state, asked, shown]).encode()).digest()
+    task, cut = None if job.model == ANY_MODEL else job.model, job.truncation and astuple(job.truncation)
+    return hashlib.sha256(_encode([task, job.state, asked, shown, cut]).encode()).digest()
 
 
 def _image_locations(job: Job) -> dict[str, Location]:
@@ -111,7 +125,7 @@ def read_reply(text: str, job: EncodedJob) -> Result | Failure:
 
 def is_decline(token: str) -> bool:
     """A worker declines in one token, and then delays its `Done`."""
-    return token.startswith(f'{{"error":{{"code":"{errors.FingerprintMismatchError.code}"')
+    return token.startswith(_DECLINES)
 
 
 def _read_response(response: object) -> str | Done | Failure:
@@ -142,16 +156,23 @@ def _balancer_failure(code: int, words: str) -> Failure:
 def _worker_failure(code: str, message: str, document: dict[str, Any], job: EncodedJob) -> Failure:
     """The error that the worker raised, as the same class with the same words."""
     retryable = document.get("retryable") is True
+    worker = named if _WORKER_ID.fullmatch(named := str(document.get("worker"))) else None
     error: NimbleError
     match code:
+        case UnavailableError.code if document.get("in_hung_run") is True:
+            return Failure(Cause.OVERDUE, errors.SharedHangError(message))
         case UnavailableError.code:
             return Failure(Cause.UNSERVED, UnavailableError(message))
         case errors.FingerprintMismatchError.code:
             return Failure(Cause.DECLINED, errors.FingerprintMismatchError(message))
+        case AvoidedError.code:
+            return Failure(Cause.AVOIDED, UnavailableError(message))
         case errors.DeadlineError.code:
             error = errors.DeadlineError(message)
+        case errors.ScoringError.code if document.get("overdue") is True or message.startswith(_WAS_OVERDUE):
+            return Failure(Cause.OVERDUE, errors.OverdueError(message), worker)
         case errors.ScoringError.code:
-            error = errors.ScoringError(message, retryable=retryable)
+            error = errors.ScoringError(message, retryable=retryable or message.startswith(_WAS_NAN))
         case _ if isinstance(field := document.get("field"), str):
             kind = _JOB_ERRORS.get(code, InvalidJobError)
             error = kind(
@@ -162,7 +183,7 @@ def _worker_failure(code: str, message: str, document: dict[str, Any], job: Enco
         case _:
             error = errors.ModelError(message) if code.startswith("model_") else NimbleError(message)
             error.code, error.retryable = code, retryable
-    return Failure(Cause.FAULT if error.retryable else Cause.REFUSED, error)
+    return Failure(Cause.FAULT if error.retryable else Cause.REFUSED, error, worker)
 
 
 def _location_of(field: str) -> list[str | int]:

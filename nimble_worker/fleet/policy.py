@@ -14,13 +14,20 @@ from nimble_worker.core.backoff import backoff
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.hedging import MOST_COPIES, SILENCE_SECONDS, HedgeDelay, copy_interval
 from nimble_worker.fleet.quarantine import Quarantine
+from nimble_worker.fleet.shares import Shares, Task
+from nimble_worker.paddler.terms import STARTED, USUAL_TERMS, WAITING, Terms
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0
 _MOST_FAULTS = 3
+_DECLINES = (Cause.DECLINED, Cause.AVOIDED)
 # Longer than the second between a working job's keep-alives.
 _SEARCH_SECONDS = 2.0
 _FEWEST_DECLINES = 16
+# Enough to fill a worker's slots. After them the job goes to any worker, as there may be no other.
+_MOST_AVOIDED = 20
+# Of a job that had not started. Beyond these, its notices may be what is being lost.
+_MOST_EXCUSED_LOSSES = 16
 # Below the budget's share, so that growing the window cannot exhaust the budget.
 _WINDOW_GROWTH = 0.1
 _RETRIES_PER_ANSWER, _RETRIES_PER_SECOND = 0.2, 5.0
@@ -31,10 +38,14 @@ class _Balancer:
     address: str
     # How many of this client's jobs it has shown room for.
     window: float
-    in_flight: int = 0
+    out: Shares = field(default_factory=Shares)
     failures: int = 0
     backoff_until: float = -math.inf
     hedge_delay: HedgeDelay = field(default_factory=HedgeDelay)
+
+    @property
+    def in_flight(self) -> int:
+        return self.out.total
 
 
 @dataclass(eq=False)
@@ -44,6 +55,7 @@ class Delivery:
     digest: bytes
     pin: str | None = None
     size: int = 0
+    task: Task = None
     failures: Counter[Cause] = field(default_factory=Counter)
     tries: Counter[str] = field(default_factory=Counter)
     searching_since: float = math.inf
@@ -52,6 +64,7 @@ class Delivery:
     active_at: float = -math.inf
     # Between its copies, once it is known to have met a silent worker.
     copy_seconds: float = math.inf
+    failed_on: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -59,7 +72,14 @@ class Attempt:
     delivery: Delivery
     balancer: _Balancer
     sent_at: float
+    terms: Terms = USUAL_TERMS
     heard_at: float | None = None
+    # The furthest that its worker has said it is.
+    notice: str = ""
+
+    @property
+    def ran_alone(self) -> bool:
+        return self.terms.alone and self.notice == STARTED
 
 
 class _Budget:
@@ -90,6 +110,7 @@ class Policy:
         self._budget = _Budget(max(100, 2 * max_in_flight))
         self._quarantine = Quarantine()
         self._suspect: Delivery | None = None
+        self._suspects_out: dict[bytes, Delivery] = {}
         self._outage_since = math.inf
         self._failed_at = -math.inf
         self._fingerprints_heard_at: dict[str, float] = {}
@@ -98,31 +119,45 @@ class Policy:
         """None if the job must wait for another attempt to end. Raises QuarantinedError."""
         self._quarantine.check(delivery.digest, now)
         is_suspect = self._quarantine.is_suspect(delivery.digest, now)
-        # Suspects go one at a time, so that a job which kills workers cannot take the same
-        # bystander down with it twice.
+        # An older worker does not keep suspects apart, so they go one at a time until a notice comes.
         if is_suspect and self._suspect not in (None, delivery):
+            return None
+        # Submitted twice, it would take down a worker each before either loss was known.
+        if is_suspect and self._suspects_out.get(delivery.digest, delivery) is not delivery:
             return None
         balancer = self._choose(delivery, now)
         if balancer is None:
             return None
-        balancer.in_flight += 1
+        balancer.out.add(delivery.task)
         delivery.tries[balancer.address] += 1
-        attempt = Attempt(delivery, balancer, now)
+        # A job whose worker fell silent may be what froze it.
+        alone = is_suspect or bool(delivery.open or delivery.failures[Cause.WORKER_SILENT])
+        avoid = delivery.failed_on if delivery.failures[Cause.AVOIDED] < _MOST_AVOIDED else ()
+        terms = Terms(alone=alone, avoid=avoid) if alone or avoid else USUAL_TERMS
+        attempt = Attempt(delivery, balancer, now, terms)
         delivery.open.append(attempt)
         delivery.active_at = now
         if is_suspect:
-            self._suspect = delivery
+            self._suspect = self._suspects_out[delivery.digest] = delivery
         return attempt
 
     def end(self, attempt: Attempt) -> None:
-        attempt.balancer.in_flight -= 1
-        attempt.delivery.open.remove(attempt)
-        if self._suspect is attempt.delivery and not attempt.delivery.open:
-            self._suspect = None
+        delivery = attempt.delivery
+        attempt.balancer.out.remove(delivery.task)
+        delivery.open.remove(attempt)
+        if not delivery.open and self._suspects_out.get(delivery.digest) is delivery:
+            del self._suspects_out[delivery.digest]
+            self._suspect = None if self._suspect is delivery else self._suspect
+
+    def calm_at(self, delivery: Delivery, now: float) -> float:
+        """No attempt should begin before this."""
+        return self._quarantine.calm_at(delivery.digest, now)
 
     def copy_due(self, delivery: Delivery, now: float) -> float:
         """When the open attempts will have been silent for too long."""
         if not 0 < len(delivery.open) < MOST_COPIES or self._is_outage(now):
+            return math.inf
+        if any(attempt.ran_alone for attempt in delivery.open):
             return math.inf
         newest = delivery.open[-1]
         if newest.heard_at is not None:
@@ -135,8 +170,12 @@ class Policy:
         delay = newest.balancer.hedge_delay.seconds(delivery.size, now)
         return delivery.active_at + delay * len(delivery.open)
 
-    def heard(self, attempt: Attempt, fingerprint: str | None, now: float) -> None:
+    def heard(self, attempt: Attempt, fingerprint: str | None, now: float, notice: str = "") -> None:
         """A worker is at work on the job. Give its fingerprint, if that is known."""
+        if notice and attempt.notice != STARTED:
+            attempt.notice = notice
+            if self._suspect is attempt.delivery:
+                self._suspect = None
         if attempt.heard_at is None:
             attempt.balancer.hedge_delay.note_wait(now - attempt.sent_at, now)
         attempt.heard_at = attempt.delivery.active_at = now
@@ -154,23 +193,25 @@ class Policy:
         """The seconds to wait before the next attempt. Raises the job's error if there is none."""
         delivery, cause = attempt.delivery, failure.cause
         delivery.failures[cause] += 1
+        if failure.worker:
+            delivery.failed_on = (*delivery.failed_on[-_MOST_FAULTS:], failure.worker)
         self._learn(attempt, cause, now)
+        self._blame(attempt, cause, now)
         self._quarantine.check(delivery.digest, now)
         others = [other for other in delivery.open if other is not attempt]
         if others and cause is not Cause.REFUSED:
             # Those may yet be answered. If not, the last of them decides.
-            is_searching = cause is Cause.DECLINED and all(
-                other.sent_at < attempt.sent_at for other in others
-            )
+            is_searching = cause in _DECLINES and all(other.sent_at < attempt.sent_at for other in others)
             return 0.0 if is_searching and self._may_retry(delivery, cause, now) else math.inf
         if not self._may_retry(delivery, cause, now):
             raise failure.error
         if cool_off := self._quarantine.cool_off(delivery.digest, now):
-            return cool_off
+            # Spread, so that other clients' suspects do not meet it on an older worker again.
+            return cool_off * self._random.uniform(1.0, 2.0)
         # A worker that declines holds its slot for a moment, which steers the next attempt past it.
-        if cause is Cause.DECLINED or self._can_fail_over(delivery, now):
+        if cause in _DECLINES or self._can_fail_over(delivery, now):
             return 0.0
-        failures = delivery.failures.total() - delivery.failures[Cause.DECLINED]
+        failures = delivery.failures.total() - sum(delivery.failures[each] for each in _DECLINES)
         return backoff(failures, _FIRST_DELAY, _LONGEST_DELAY) * self._random.uniform(0.5, 1.0)
 
     def _choose(self, delivery: Delivery, now: float) -> _Balancer | None:
@@ -184,14 +225,18 @@ class Policy:
             usable = self._balancers
         return min(
             # A copy must not wait for room, which only the silent attempts might be able to give.
-            (balancer for balancer in usable if delivery.open or balancer.in_flight + 1 <= balancer.window),
+            (
+                balancer
+                for balancer in usable
+                if delivery.open or balancer.out.has_room(delivery.task, balancer.window)
+            ),
             key=lambda balancer: (delivery.tries[balancer.address], balancer.in_flight),
             default=None,
         )
 
     def _learn(self, attempt: Attempt, cause: Cause, now: float) -> None:
         balancer, delivery = attempt.balancer, attempt.delivery
-        if cause in (Cause.REFUSED, Cause.DECLINED):
+        if cause in (Cause.REFUSED, Cause.OVERDUE, *_DECLINES):
             self._worker_replied(balancer)
         else:
             self._note_silence(attempt, now)
@@ -206,13 +251,26 @@ class Policy:
             case Cause.WORKER_LOST:
                 # A worker was there until now, though it may have died before its first keep-alive.
                 self._outage_since = now
-                self._quarantine.lost_worker(delivery.digest, attempt.sent_at, now)
             case Cause.QUEUE_FULL:
-                balancer.window = max(1, balancer.in_flight - 1)
+                balancer.window = max(1, min(self._max_in_flight, balancer.in_flight - 1))
                 balancer.hedge_delay.note_full_queue(now)
             case Cause.BALANCER_LOST | Cause.UNSERVED | Cause.WORKER_SILENT if now >= balancer.backoff_until:
                 balancer.failures += 1
                 balancer.backoff_until = now + backoff(balancer.failures, _FIRST_BACKOFF, _LONGEST_BACKOFF)
+
+    def _blame(self, attempt: Attempt, cause: Cause, now: float) -> None:
+        """Tell the quarantine of a loss that the job may have caused."""
+        delivery = attempt.delivery
+        if cause is Cause.WORKER_LOST:
+            if attempt.notice == WAITING and delivery.failures[cause] <= _MOST_EXCUSED_LOSSES:
+                return
+        elif not (cause is Cause.OVERDUE or (cause is Cause.WORKER_SILENT and attempt.ran_alone)):
+            return
+        # Silence counts only now, as most who meet a frozen worker have nothing to do with it.
+        met_silence = delivery.failures[Cause.WORKER_SILENT] > (cause is Cause.WORKER_SILENT)
+        if attempt.ran_alone and met_silence and not self._quarantine.is_suspect(delivery.digest, now):
+            self._quarantine.lost_worker(delivery.digest, attempt.sent_at, now)
+        self._quarantine.lost_worker(delivery.digest, attempt.sent_at, now, was_alone=attempt.ran_alone)
 
     def _worker_replied(self, balancer: _Balancer) -> None:
         balancer.failures, balancer.backoff_until = 0, -math.inf
@@ -230,8 +288,8 @@ class Policy:
         match cause:
             case Cause.REFUSED:
                 return False
-            case Cause.WORKER_LOST:
-                # The quarantine bounds these.
+            case Cause.WORKER_LOST | Cause.OVERDUE | Cause.AVOIDED:
+                # The quarantine bounds the first two, and `begin` the third.
                 return True
             case Cause.DECLINED:
                 heard_at = self._fingerprints_heard_at.get(delivery.pin or "", -math.inf)

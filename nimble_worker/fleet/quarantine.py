@@ -10,6 +10,8 @@ QUARANTINE_SECONDS = 600.0
 _STRIKES, _MOST_LOSSES = 3, 5
 # Long enough for a machine's workers, which go down one after another, to have all gone.
 _COOL_OFF_SECONDS = 3.0
+# A suspect runs once no worker has died for the first, or else after the second.
+_CALM_SECONDS, _LONGEST_WAIT_FOR_CALM = 1.5, 10.0
 # A dead worker's jobs all hear of it within this time.
 _ONE_DEATH_SECONDS = 1.0
 _MOST_RECORDS = 10_000
@@ -21,12 +23,14 @@ class _Record:
     # The losses that nothing but the job explains.
     strikes: int = 0
     last_at: float = -math.inf
+    is_proven: bool = False
 
 
 class Quarantine:
-    """One loss makes a job a suspect, an answer clears it, and three strikes bar it.
+    """One loss makes a job a suspect, an answer clears it, and a loss while it ran alone bars it.
 
-    A loss is no strike if, since the job's last one, a worker died while the job was on none.
+    An older worker runs no job alone. There it takes three strikes, and a loss is no strike if, since
+    the job's last one, a worker died while the job was on none.
     """
 
     def __init__(self) -> None:
@@ -39,11 +43,12 @@ class Quarantine:
 
     def check(self, digest: bytes, now: float) -> None:
         record = self._current(digest, now)
-        if record.strikes >= _STRIKES or record.losses >= _MOST_LOSSES:
+        if record.is_proven or record.strikes >= _STRIKES or record.losses >= _MOST_LOSSES:
             left = math.ceil(record.last_at + QUARANTINE_SECONDS - now)
             raise QuarantinedError(
                 (),
-                f"was on {record.losses} workers when they died, and is refused for another {left} seconds",
+                f"was on {record.losses} workers when they died or hung, "
+                f"and is refused for another {left} seconds",
             )
 
     def cool_off(self, digest: bytes, now: float) -> float:
@@ -51,15 +56,22 @@ class Quarantine:
         record = self._current(digest, now)
         return max(0.0, record.last_at + _COOL_OFF_SECONDS - now) if record.losses >= 2 else 0.0
 
-    def lost_worker(self, digest: bytes, sent_at: float, now: float) -> None:
+    def calm_at(self, digest: bytes, now: float) -> float:
+        """Until then, a worker that died under the job might only be the next of several."""
+        if not (record := self._current(digest, now)).losses:
+            return -math.inf
+        return min(self._deaths[-1][0] + _CALM_SECONDS, record.last_at + _LONGEST_WAIT_FOR_CALM)
+
+    def lost_worker(self, digest: bytes, sent_at: float, now: float, *, was_alone: bool = False) -> None:
         earlier = self._current(digest, now)
-        if sent_at < earlier.last_at and now < earlier.last_at + _ONE_DEATH_SECONDS:
+        if not was_alone and sent_at < earlier.last_at and now < earlier.last_at + _ONE_DEATH_SECONDS:
             # Copies of one job that were out together may well have been on the same worker.
             return
         is_strike = not (earlier.losses and self._died_without_a_suspect(earlier.last_at, sent_at))
         self._deaths.append((now, earlier.losses > 0))
         self._records.pop(digest, None)
-        self._records[digest] = _Record(earlier.losses + 1, earlier.strikes + is_strike, now)
+        is_proven = earlier.is_proven or (was_alone and earlier.losses > 0)
+        self._records[digest] = _Record(earlier.losses + 1, earlier.strikes + is_strike, now, is_proven)
         if len(self._records) > _MOST_RECORDS:
             del self._records[next(iter(self._records))]
 

@@ -19,7 +19,9 @@ from nimble_worker.fleet.hedging import SILENCE_SECONDS
 from nimble_worker.fleet.link import Link
 from nimble_worker.fleet.messages import EncodedJob
 from nimble_worker.fleet.policy import Attempt, Delivery, Policy
+from nimble_worker.fleet.shared_limit import SharedLimit
 from nimble_worker.paddler.addresses import checked_address
+from nimble_worker.paddler.terms import WAITING
 
 OUTAGE_SECONDS = 15.0
 
@@ -57,7 +59,7 @@ class FleetScorer:
             list(self.links), max_in_flight=max_in_flight, outage_seconds=outage_seconds, random=Random()
         )
         self._deadline_seconds = deadline_seconds
-        self._in_flight = asyncio.Semaphore(max_in_flight)
+        self._in_flight = SharedLimit(max_in_flight)
         self._attempt_changes = Changes()
         self._sendings: set[_Sending] = set()
         self._open_jobs = 0
@@ -76,10 +78,12 @@ class FleetScorer:
         pending: _PendingJob | None = None
         try:
             # A job keeps its turn between attempts, so that it does not go to the back of the line.
-            async with asyncio.timeout(self._deadline_seconds), self._in_flight:
+            async with asyncio.timeout(self._deadline_seconds), self._in_flight.place(job.model):
                 # Images are megabytes to encode and hash.
                 encoded = await asyncio.to_thread(EncodedJob.of, job) if job.images else EncodedJob.of(job)
-                pending = _PendingJob(encoded, Delivery(encoded.digest, job.pin, len(encoded.request)))
+                pending = _PendingJob(
+                    encoded, Delivery(encoded.digest, job.pin, len(encoded.request), job.model)
+                )
                 try:
                     return await self._deliver(pending)
                 finally:
@@ -112,6 +116,7 @@ class FleetScorer:
         while True:
             now = monotonic()
             due = min(retry_at, self._policy.copy_due(pending.delivery, now))
+            due = max(due, self._policy.calm_at(pending.delivery, now))
             if due <= now and (attempt := self._policy.begin(pending.delivery, now)):
                 self._send(pending, attempt)
                 retry_at = math.inf
@@ -133,17 +138,17 @@ class FleetScorer:
                 retry_at = monotonic() + self._failed(pending, attempt, outcome)
 
     def _send(self, pending: _PendingJob, attempt: Attempt) -> None:
-        def on_keep_alive() -> None:
+        def on_keep_alive(notice: str) -> None:
             self._health.heard()
             if attempt not in pending.sendings:
                 sending.cancel()
                 return
-            self._policy.heard(attempt, pending.encoded.pin, self.heard_at)
+            self._policy.heard(attempt, pending.encoded.pin, self.heard_at, notice)
             self._withdraw(pending, _newer(pending, attempt))
             self._attempt_changes.announce()
 
         sending = asyncio.create_task(
-            self.links[attempt.balancer.address].send(pending.encoded, on_keep_alive)
+            self.links[attempt.balancer.address].send(pending.encoded, on_keep_alive, attempt.terms)
         )
         pending.sendings[attempt] = sending
         self._sendings.add(sending)
@@ -161,9 +166,16 @@ class FleetScorer:
     def _failed(self, pending: _PendingJob, attempt: Attempt, failure: Failure) -> float:
         """The delay before another attempt."""
         pending.last_failure = failure
-        report = log.warning if failure.cause in (Cause.WORKER_LOST, Cause.WORKER_SILENT) else log.debug
+        is_loss = failure.cause in (Cause.WORKER_LOST, Cause.OVERDUE)
+        report = log.warning if is_loss or failure.cause is Cause.WORKER_SILENT else log.debug
         job = pending.encoded.digest.hex()[:16]
         report("an attempt failed", addr=attempt.balancer.address, cause=failure.cause.name, job=job)
+        if is_loss and attempt.notice != WAITING:
+            # Each could take another worker down, and prove nothing.
+            sendings = pending.sendings.items()
+            self._withdraw(
+                pending, [each for each, task in sendings if not (each.terms.alone or task.done())]
+            )
         try:
             return self._policy.failed(attempt, failure, monotonic())
         finally:

@@ -47,6 +47,7 @@ class AgentStatus(BaseModel, frozen=True):
     state_application_status: str
     slots_processing: int
     slots_total: int
+    desired_slots_total: int = 0
     download_filename: str | None = None
     download_current: int
     download_total: int

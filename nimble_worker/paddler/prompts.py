@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nimble_worker.chat.conversations import ChatJob, chat_job_from, is_object
 from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
 from nimble_worker.core.errors import InvalidJobError
-from nimble_worker.core.job import MAX_JOB_SIZE, Job, Question, parse_job
+from nimble_worker.core.job import MAX_DOCUMENT_SIZE, MAX_JOB_SIZE, Job, Question, check_size, parse_job
 from nimble_worker.core.strict_json import parse_json
 from nimble_worker.paddler.incoming import Grammar, Prompt, RawPrompt
 
@@ -13,6 +13,20 @@ from nimble_worker.paddler.incoming import Grammar, Prompt, RawPrompt
 PIN_KEY = "pinned_fingerprint"
 # It queues for a slot as any job does, and a worker refuses it at once: its round trip is the wait.
 QUEUE_PROBE = '{"model":null,"state":"","questions":{},"logits":false}'
+
+
+def check_prompt_size(prompt: Prompt) -> None:
+    """By lengths alone, before anything is parsed."""
+    if prompt.grammar:
+        check_size(len(prompt.grammar.schema_text), ("grammar", "schema"))
+    if not isinstance(prompt, RawPrompt) or (size := len(text := prompt.raw_prompt)) <= MAX_JOB_SIZE:
+        return
+    # Only images make a job longer than that.
+    if size > MAX_DOCUMENT_SIZE or not ('"images"' in text or '"assets"' in text):
+        limits = f"the limit is {MAX_JOB_SIZE}, or {MAX_DOCUMENT_SIZE} with images"
+        raise InvalidJobError(
+            () if is_object(text) else ("raw_prompt",), f"is {size} characters long; {limits}"
+        )
 
 
 def chat_job_in(prompt: Prompt, questions: Sequence[Question] | None) -> ChatJob:

@@ -14,7 +14,11 @@ class Reply:
     outcome: str = "ok"
 
     @classmethod
-    def of_error(cls, error: NimbleError) -> "Reply":
+    def of_error(cls, error: NimbleError, worker: str | None = None) -> "Reply":
+        """`worker` is the name by which the job's next sending can avoid this one."""
+        document = error.to_document()
+        if worker:
+            document["error"]["worker"] = worker
         # Paddler's own error variants are lost, or turned into a 500, on some routes and
         # releases. A document in the token stream reaches every client intact.
-        return cls(json.dumps(error.to_document(), separators=(",", ":")), outcome=error.code)
+        return cls(json.dumps(document, separators=(",", ":")), outcome=error.code)

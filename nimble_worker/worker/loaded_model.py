@@ -18,6 +18,7 @@ from nimble_worker.core.errors import (
     NimbleError,
     OverdueError,
     ScoringError,
+    SharedHangError,
     UnavailableError,
 )
 from nimble_worker.core.job import Job
@@ -207,9 +208,10 @@ class LoadedModel:
             if not self._is_hung and (hang := self._watchdog.hang):
                 self._is_hung = True
                 self._observer.happened("run_hung")
-                for run, job in self._open.items():
-                    if run.is_hung and job.ticket.is_alone_on_device():
-                        job.end(_overdue(run))
+                hung = {run: job for run, job in self._open.items() if run.is_hung}
+                known = {run: job for run, job in hung.items() if job.ticket.is_alone_on_device()}
+                for run, job in (known or hung).items():
+                    job.end(_overdue(run) if known else SharedHangError(hang))
                 self._fail(hang)
             self._check_if_due()
 

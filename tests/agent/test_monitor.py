@@ -64,6 +64,7 @@ def answer(monitor, questions, answers, task="m"):
     [
         (READY, 200, 200, None),
         (AgentHealth(), 200, 503, "not connected to the balancer"),
+        (AgentHealth(connection_failure="it is 5"), 200, 503, "not connected to the balancer: it is 5"),
         (AgentHealth(connected=True), 200, 503, "no model is loaded"),
         (AgentHealth(connected=True, model="m"), 200, 503, "offering no slots"),
         (AgentHealth(fault="a run hung", connected=True, slots_offered=2), 503, 503, "a run hung"),

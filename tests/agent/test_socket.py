@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed
 from nimble_worker.batch import queue_watch
 from nimble_worker.core.errors import ScoringError
 from nimble_worker.core.scorer import Progress
+from nimble_worker.paddler.terms import STARTED, WAITING, Terms
 from nimble_worker.worker.canary import CANARY
 from tests.rigs.fakes import PATIENCE, FakePipeline, eventually, job_text
 from tests.rigs.stand_in import RELEASES, StandIn
@@ -156,6 +157,42 @@ def test_a_peer_that_is_not_a_known_balancer_is_left_and_dialled_again(listener,
     with pytest.raises(ConnectionClosed):
         stranger.recv(PATIENCE)
     assert listener.greet().until_serving().status["model_path"] == "configured"
+
+
+def test_a_worker_that_meets_paddler_5_says_so_until_it_has_joined_another(listener, start_worker):
+    agent = start_worker(listener, handshake=PATIENCE).agent
+    listener.next_socket().send(StandIn("5.0.0").version())
+
+    eventually(lambda: "the balancer is Paddler '5.0.0'; this agent speaks 3.0.0" in agent.health().obstacle)
+    listener.greet().until_serving()
+    assert agent.health().connection_failure is None
+
+
+def test_a_job_that_asks_to_run_alone_waits_for_others_and_they_for_it(listener, start_worker):
+    worker = start_worker(listener, slots=3)
+    peer = listener.greet().until_serving()
+
+    def send(state, terms):
+        peer.send(peer.prompt(state, terms.opening + job_text(state)[1:]))
+
+    send("hold", Terms())
+    eventually(lambda: "hold" in worker.pipeline.started)
+    send("suspect", Terms(alone=True))
+    send("later", Terms())
+    peer.until(lambda: WAITING in peer.open["suspect"] and WAITING in peer.open["later"])
+    assert worker.pipeline.submitted[-1] == "hold"
+    assert STARTED not in peer.open["suspect"]
+
+    worker.release.set()
+    assert "answers" in peer.reply("later")
+    assert list(peer.replies) == ["hold", "suspect", "later"]
+
+
+def test_a_prompt_past_the_size_limit_is_refused_before_it_is_parsed(listener, start_worker, monkeypatch):
+    monkeypatch.setattr("nimble_worker.agent.connection.chat_job_in", None)
+    start_worker(listener)
+    error = listener.greet().until_serving().ask("large", "x" * 2**23)["error"]
+    assert (error["code"], "the limit is 8388608" in error["message"]) == ("invalid_job", True)
 
 
 def test_neither_users_text_nor_their_request_ids_are_logged(listener, start_worker, caplog):

@@ -39,12 +39,12 @@ def outcome_after(monkeypatch):
     return outcome
 
 
-@pytest.mark.parametrize("failures", [[OUTAGE] * 20, [OTHER_MODEL] * 20, [QUARANTINE, OUTAGE], [LATE, LATE]])
+@pytest.mark.parametrize("failures", [[OUTAGE] * 20, [OTHER_MODEL] * 20])
 def test_a_failure_that_may_pass_leaves_no_error_row(outcome_after, failures):
     assert outcome_after(failures).model == "instant"
 
 
-@pytest.mark.parametrize("failures", [[QUARANTINE] * 2, [LATE] * 3, [errors.InvalidJobError((), "is bad")]])
+@pytest.mark.parametrize("failures", [[QUARANTINE], [LATE], [errors.InvalidJobError((), "is bad")]])
 def test_a_failure_that_follows_the_job_is_its_rows_error(outcome_after, failures):
     assert outcome_after(failures) is failures[-1]
 

@@ -18,6 +18,7 @@ from nimble_worker.core import errors
 from nimble_worker.core.images import Image, local_images
 from nimble_worker.core.job import job_from
 from nimble_worker.fleet.messages import EncodedJob
+from nimble_worker.paddler.terms import STARTED
 from tests.rigs.fakes import PATIENCE, eventually
 from tests.rigs.real_balancer import free_addresses
 
@@ -105,6 +106,8 @@ def test_tokens_of_either_major_release_are_joined_and_no_text_is_logged(scripte
         [{"ContentToken": TEXT}, HANG_UP],
         says(errors.UnavailableError("draining").to_document()),
         says(errors.ScoringError("out of memory", retryable=True).to_document()),
+        # As the first release's workers say it.
+        says(errors.ScoringError("the model gave a NaN or infinite logit for question 1").to_document()),
     ],
 )
 def test_a_job_is_sent_again_after_a_setback(scripted, setback):
@@ -162,11 +165,12 @@ def test_a_fault_in_an_image_is_named_where_the_caller_put_that_image(scripted):
     assert balancer.jobs[0]["images"] == ["iVBORw=="]
 
 
-def test_jobs_are_known_apart_by_their_images_and_not_by_their_thresholds():
+def test_jobs_are_known_apart_by_their_images_and_tasks_and_not_by_their_thresholds():
     def digest(data, **fields):
         return EncodedJob.of(job_from({"questions": QUESTIONS} | fields, local_images(data))).digest
 
     assert digest(b"one") == digest(b"one", threshold=0.8) != digest(b"two")
+    assert digest(b"one", model="routing") != digest(b"one", model="mood")
 
 
 def test_a_job_that_paddler_would_hang_up_on_is_refused_first():
@@ -188,6 +192,15 @@ def test_a_balancer_that_reports_its_workers_lost_as_it_goes_down_quarantines_no
 def test_a_job_that_meets_two_unrelated_deaths_is_answered(scripted):
     died = [(502, "Agent controller connection closed")]
     assert classify(scripted(died, died, says(RESULT))).model == "scripted"
+
+
+@pytest.mark.parametrize("hang", [errors.OverdueError("too long"), errors.SharedHangError("it hung")])
+def test_a_job_that_hung_a_worker_is_sent_once_more_to_run_alone(scripted, hang):
+    overdue = says(errors.OverdueError("too long").to_document())
+    balancer = scripted(says(hang.to_document()), [{"ContentToken": STARTED}, *overdue])
+    with pytest.raises(nimble_worker.QuarantinedError):
+        classify(balancer)
+    assert [job["sending"] for job in balancer.jobs] == [{}, {"alone": True}]
 
 
 def test_the_deadline_withdraws_the_job_and_names_the_last_failure(scripted):

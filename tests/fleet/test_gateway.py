@@ -87,9 +87,9 @@ def test_it_is_ready_only_while_a_worker_can_answer(start_balancer, start_worker
 def test_the_typesafe_sdk_and_each_kind_of_refusal(balancer, start_worker, start_gateway, http, spawn):
     gateway = start_gateway("--balancer", balancer.inference)
     mortal = [sys.executable, "-m", "tests.rigs.mortal_worker", balancer.management, "1"]
-    for _ in range(4):
+    for _ in range(3):
         spawn(mortal, cwd=Path(__file__).parents[2])
-    balancer.await_slots(4)
+    balancer.await_slots(3)
     options = {"api_key": "unused", "base_url": gateway.url}
 
     async def ask_async():

@@ -8,6 +8,7 @@ import pytest
 from nimble_worker import NimbleError, QuarantinedError
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.policy import Delivery, Policy
+from nimble_worker.paddler.terms import STARTED, WAITING
 
 
 class GaveUpError(NimbleError):
@@ -30,6 +31,11 @@ class Fleet:
             return self.policy.failed(attempt, Failure(cause, GaveUpError()), self.now)
         finally:
             self.policy.end(attempt)
+
+    def told(self, job, notice):
+        attempt = self.begin(job)
+        self.policy.heard(attempt, None, self.now, notice)
+        return attempt
 
     def answer(self, attempt, fingerprint="f"):
         self.policy.answered(attempt, fingerprint, self.now)
@@ -147,10 +153,55 @@ def test_a_resting_balancer_is_no_reason_to_skip_the_delay_at_another():
     assert fleet.fail(fleet.begin(), Cause.QUEUE_FULL) > 0
 
 
-def test_a_job_that_lost_three_workers_is_refused_for_ten_minutes():
+@pytest.mark.parametrize("cause", [Cause.WORKER_LOST, Cause.OVERDUE])
+def test_a_job_is_barred_at_its_second_loss_for_which_it_ran_alone(cause):
+    fleet, job = Fleet(), Delivery(b"poison")
+    fleet.fail(fleet.begin(job), cause)
+    second = fleet.told(job, STARTED)
+    assert second.terms.alone
+    assert fleet.begin(Delivery(b"poison")) is None, "a resubmission waits for the verdict"
+
+    with pytest.raises(QuarantinedError, match="on 2 workers"):
+        fleet.fail(second, cause)
+    with pytest.raises(QuarantinedError):
+        fleet.begin(Delivery(b"poison"))
+
+
+def test_deaths_that_a_job_only_waited_through_do_not_count():
+    fleet, job = Fleet(), Delivery(b"innocent")
+    fleet.fail(fleet.begin(job), Cause.WORKER_LOST)
+    for _ in range(10):
+        fleet.now += 5
+        fleet.fail(fleet.told(job, WAITING), Cause.WORKER_LOST)
+
+    fleet.answer(fleet.told(job, STARTED))
+    assert not fleet.begin(Delivery(b"innocent")).terms.alone
+
+
+def test_a_suspect_waits_until_workers_have_stopped_dying_but_not_for_ever():
+    fleet, job = Fleet(), Delivery(b"job")
+    fleet.fail(fleet.begin(job), Cause.WORKER_LOST)
+    waits = []
+    for second in range(1, 12):
+        fleet.now = second
+        fleet.fail(fleet.begin(Delivery(b"other %d" % second)), Cause.WORKER_LOST)
+        waits.append(fleet.policy.calm_at(job, fleet.now))
+    assert waits == pytest.approx([2.5, 3.5, 4.5, 5.5, 6.5, 7.5, 8.5, 9.5, 10, 10, 10], abs=0.01)
+
+
+def test_a_task_that_fills_the_window_leaves_another_its_share():
+    fleet = Fleet(max_in_flight=8)
+
+    def taken(task):
+        return sum(fleet.begin(Delivery(b"job", task=task)) is not None for _ in range(20))
+
+    assert [taken("slow"), taken("fast"), taken("slow")] == [8, 4, 0]
+
+
+def test_a_job_that_lost_three_older_workers_is_refused_for_ten_minutes():
     fleet, job = Fleet(), Delivery(b"poison")
     assert fleet.fail(fleet.begin(job), Cause.WORKER_LOST) < 0.1
-    assert fleet.fail(fleet.begin(job), Cause.WORKER_LOST) == pytest.approx(3)
+    assert 3 <= fleet.fail(fleet.begin(job), Cause.WORKER_LOST) <= 6
     fleet.now += 3
     with pytest.raises(QuarantinedError, match="on 3 workers"):
         fleet.fail(fleet.begin(job), Cause.WORKER_LOST)

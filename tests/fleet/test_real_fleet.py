@@ -1,9 +1,6 @@
 """The fleet client, through a real balancer, to real agents over fake pipelines."""
 
-import math
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +8,6 @@ from nimble_worker import (
     FingerprintMismatchError,
     FleetClassifier,
     InvalidJobError,
-    QuarantinedError,
     UnavailableError,
 )
 from tests.rigs.fakes import PATIENCE, eventually
@@ -116,30 +112,6 @@ def test_jobs_fail_over_to_a_second_balancer(start_balancer, start_worker):
         balancers[0].kill()
 
         assert ticket.result(PATIENCE).model == "b"
-
-
-def test_a_job_that_kills_workers_takes_three_and_its_bystander_is_answered(balancer, spawn):
-    def start_mortal():
-        arguments = [sys.executable, "-m", "tests.rigs.mortal_worker", balancer.management, "2"]
-        return spawn(arguments, cwd=Path(__file__).parents[2])
-
-    workers = [start_mortal()]
-    balancer.await_slots(2)
-    # The fleet is empty while each process starts, which a busy machine can make into an outage.
-    with FleetClassifier(balancer.inference, outage_seconds=math.inf, deadline_seconds=4 * PATIENCE) as fleet:
-        bystander, poison = fleet.submit(job("slow")), fleet.submit(job("poison"))
-        # One worker at a time, so that only the client can keep the two jobs apart.
-        for _ in range(3):
-            workers[-1].wait(PATIENCE)
-            assert "Traceback" not in workers[-1].log_path.read_text(), "it died, but not of the job"
-            workers.append(start_mortal())
-
-        assert isinstance(poison.exception(PATIENCE), QuarantinedError)
-        assert bystander.result(PATIENCE).usage.input_tokens == 4
-        with pytest.raises(QuarantinedError):
-            fleet.classify("poison", QUESTIONS, logits=True)
-        assert fleet.classify("hello", QUESTIONS).model == "configured"
-    assert [worker.poll() for worker in workers] == [1, 1, 1, None]
 
 
 @pytest.mark.parametrize("item_timeout", ["30000", "1500"])

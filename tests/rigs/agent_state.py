@@ -1,6 +1,6 @@
 """The agent's state machines wired to the stand-in, on a clock that the test moves."""
 
-from nimble_worker.agent.agent_state import AgentState, Score
+from nimble_worker.agent.agent_state import AgentState, Score, Wake
 from nimble_worker.agent.model_state import ModelState, ServingModel
 from nimble_worker.agent.timing import Timing
 from nimble_worker.core.job import Job
@@ -79,7 +79,7 @@ class Rig:
         self.deliver(self.balancer.stop(request_id))
 
     def finish(self, job, document='{"answers":{}}'):
-        self.agent.finish(job, Reply(document, prompt_tokens=57))
+        self.agent.finish(job, Reply(document, prompt_tokens=57), self.now)
         self.flush()
 
     def wait(self, seconds):
@@ -96,4 +96,5 @@ class Rig:
             self.sent.append(frame)
             self.balancer.accept(frame)
         for command in self.agent.commands():
-            (self.working.append if isinstance(command, Score) else self.working.remove)(command.job)
+            if not isinstance(command, Wake):
+                (self.working.append if isinstance(command, Score) else self.working.remove)(command.job)

@@ -24,7 +24,7 @@ def kind_of(outcome):
         return "answered"
     error = outcome.to_document()["error"]
     assert error["retryable"]
-    return "overdue" if error.get("overdue") else error["code"]
+    return next((mark for mark in ("overdue", "in_hung_run") if error.get(mark)), error["code"])
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def kind_of(outcome):
     [
         (True, [SHORT, LONG, SHORT], ["answered", "overdue", "answered"]),
         (False, [SHORT, LONG, SHORT], ["unavailable", "overdue", "unavailable"]),
-        (False, [LONG, LONG], ["unavailable", "unavailable"]),
+        (False, [LONG, LONG], ["in_hung_run", "in_hung_run"]),
     ],
 )
 def test_only_the_job_known_to_be_at_fault_is_overdue(routing, monkeypatch, can_stop, jobs, expected):
