@@ -61,9 +61,7 @@ def chat_job_from(
     location: Location = ("messages",),
 ) -> ChatJob:
     """`messages` is a JSON list of roles and contents, as OpenAI and Paddler both write it."""
-    if not isinstance(messages, list):
-        raise InvalidJobError(location, "must be a list of messages")
-    turns = [_turn(message, (*location, index)) for index, message in enumerate(messages)]
+    turns = _turns(messages, location)
     images = within_limits(image for turn in turns for image in turn.images)
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
     if last is None:
@@ -87,6 +85,16 @@ def chat_job_from(
     unread = f"only the last user message was read, not the other {len(nonblank) - 1}"
     chat = _chat_job(text, images, questions, at)
     return replace(chat, warnings=(f"messages: {unread}",)) if len(nonblank) > 1 else chat
+
+
+def conversation(messages: object, location: Location) -> tuple[str, tuple[Image, ...]]:
+    """Every message, as one state and its images."""
+    turns = [turn for turn in _turns(messages, location) if turn.text.strip() or turn.images]
+    if not turns:
+        raise InvalidJobError(location, "has no text or image")
+    check_size(sum(len(turn.text) for turn in turns), location)
+    within_limits(image for turn in turns for image in turn.images)
+    return _transcript(turns)
 
 
 def is_object(text: str) -> bool:
@@ -134,6 +142,12 @@ def _transcript(turns: Sequence[_Turn]) -> tuple[str, tuple[Image, ...]]:
         ]
         lines.append(f"{turn.role}: {''.join(placeholders)}{turn.text}")
     return "\n".join(lines), tuple(images)
+
+
+def _turns(messages: object, at: Location) -> list[_Turn]:
+    if not isinstance(messages, list):
+        raise InvalidJobError(at, "must be a list of messages")
+    return [_turn(message, (*at, index)) for index, message in enumerate(messages)]
 
 
 def _turn(message: object, at: Location) -> _Turn:

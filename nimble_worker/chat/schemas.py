@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,7 +127,7 @@ class _Builder:
             name = self._ask(part, subject.id, "noul", subject.in_context(wording), sides)
             return lambda answers: likeliest(answers[name]) == "true"
         wording = subject.in_context(part.description or f"What is the {subject.words}?")
-        labels = _labels(values)
+        labels = labels_of(plain)
         if all(type(value.value) is int and value.description is None for value in values):
             kind: Kind = "score"
             plain.sort(key=lambda value: value if isinstance(value, int) else 0)
@@ -150,7 +150,7 @@ class _Builder:
             raise part.error(f"has a minItems or maxItems that its {len(values)} values cannot meet")
         topic = (part.description or subject.words).rstrip(".?")
         asked: dict[str, Scalar] = {}
-        for label, value in zip(_labels(values), values, strict=True):
+        for label, value in zip(labels_of([each.value for each in values]), values, strict=True):
             meaning = f" ({value.description})" if value.description else ""
             wording = subject.in_context(f'{topic}: does "{_words(label)}"{meaning} apply to this text?')
             asked[self._ask(part, f"{subject.id}.{label}", "noul", wording, NO_AND_YES)] = value.value
@@ -190,11 +190,11 @@ def _is(part: Subschema, container: str) -> bool:
     return part.keywords["type"] in (container, [container], [container, "null"], ["null", container])
 
 
-def _labels(values: list[Value]) -> list[str]:
-    labels = [_label(value.value) for value in values]
+def labels_of(values: Sequence[Scalar]) -> list[str]:
+    labels = [_label(value) for value in values]
     if len(set(labels)) < len(labels):
         # Such as "1" and 1. Quoted, they differ.
-        labels = [json.dumps(value.value, ensure_ascii=False) for value in values]
+        labels = [json.dumps(value, ensure_ascii=False) for value in values]
     return labels
 
 

@@ -150,7 +150,7 @@ def _no_threshold_among(questions: dict[str, object]) -> object:
     return questions
 
 
-_Questions = Annotated[
+Questions = Annotated[
     dict[
         Annotated[str, rule(_has_text, "has a blank id")],
         Annotated[_AnyQuestion, PlainValidator(_question, json_schema_input_type=_AnyQuestion)],
@@ -165,7 +165,7 @@ _Questions = Annotated[
 class QuestionSet(Document):
     expected = "an object with questions"
 
-    questions: _Questions
+    questions: Questions
     threshold: SharedThreshold = None
 
 
@@ -240,7 +240,7 @@ class Job(Document, json_schema_extra={"anyOf": _STATE_OR_IMAGES, "examples": [_
     state: Any = Field(
         None, validate_default=True, description="Needed, and not blank, unless there is an image."
     )
-    questions: _Questions | None = Field(
+    questions: Questions | None = Field(
         None, description="Needed, unless the model has its own, which /v1/models then lists."
     )
     threshold: SharedThreshold = None

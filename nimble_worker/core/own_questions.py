@@ -38,6 +38,14 @@ def with_own_questions(job: Job, own: Sequence[Question], *, are_read: bool = Fa
     return replace(job, questions=tuple(_as_known(asked, by_id, are_read) for asked in job.questions))
 
 
+def own_id(unnamed: Question, own: Sequence[Question]) -> str:
+    """That of the only own question with its type and options, or else its words too. Or else its own."""
+    alike = [known for known in own if not _difference(unnamed, known)]
+    if len(alike) > 1:
+        alike = [known for known in alike if known.wording == unnamed.instructions]
+    return alike[0].id if len(alike) == 1 else unnamed.id
+
+
 def _as_known(asked: Question, by_id: dict[str, Question], is_read: bool) -> Question:
     known = by_id.get(asked.id)
     if known is None:

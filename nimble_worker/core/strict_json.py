@@ -25,6 +25,11 @@ class _RepeatedKey(str):
 
 def parse_json(text: str | bytes, location: Location = ()) -> Any:
     """Parse `text`, or raise InvalidJobError. `location` is where the value belongs in a job."""
+    return plain_json(parse_unchecked(text, location), location)
+
+
+def parse_unchecked(text: str | bytes, location: Location = ()) -> Any:
+    """Each part of the value must still pass `plain_json`."""
     if len(text) > MAX_VALUES:
         _check_amount(text if isinstance(text, bytes) else text.encode(errors="replace"), location)
     try:
@@ -40,7 +45,7 @@ def parse_json(text: str | bytes, location: Location = ()) -> Any:
         raise InvalidJobError(location, _TOO_DEEP) from None
     except ValueError:
         raise InvalidJobError(location, "holds an integer of too many digits to read") from None
-    return plain_json(value, location)
+    return value
 
 
 def plain_json(value: object, location: Location = ()) -> Any:

@@ -1,10 +1,11 @@
 """The routes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import cache, partial
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -13,14 +14,17 @@ from starlette.types import ASGIApp
 
 from nimble_worker.core.errors import UnavailableError
 from nimble_worker.core.question_sets import load_questions
-from nimble_worker.core.result import Result
 from nimble_worker.core.settings import Settings
+from nimble_worker.peers.classes import Asked
 from nimble_worker.server import openapi, playground
 from nimble_worker.server.access import Access
+from nimble_worker.server.calls import WARNINGS_HEADER, batch_call, classify_call, decision_call, predict_call
 from nimble_worker.server.chat import chat_call
 from nimble_worker.server.envelope import REQUEST_ID_HEADERS, Refusals, RequestIds
 from nimble_worker.server.errors import RequestError, error_response
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, Jobs, system_one_call
+
+_Question = Annotated[str | None, Query(description="The one to score, where there are several.")]
 
 
 def create_app(
@@ -31,22 +35,43 @@ def create_app(
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(docs_url=None, redoc_url=None, generate_unique_id_function=lambda route: route.name)
 
-    @app.post(
-        "/v1/systemone",
-        response_model=Result,
-        responses=openapi.JOB_REFUSALS,
-        openapi_extra=openapi.JOB_REQUEST,
-    )
+    def post(path: str) -> Callable[[Callable[..., Any]], object]:
+        return app.post(path, **openapi.operation(path))
+
+    @post("/v1/systemone")
     async def system_one(request: Request) -> Response:
         """Answer typed questions about a text, images, or both."""
         return await jobs.respond(request, system_one_call)
 
-    @app.post(
-        "/v1/chat/completions",
-        response_model=openapi.ChatCompletion,
-        responses={200: {"content": {"text/event-stream": {}}}} | openapi.JOB_REFUSALS,
-        openapi_extra=openapi.CHAT_REQUEST,
-    )
+    @post("/v1/systemone/batch")
+    async def batch(request: Request) -> Response:
+        """Ask the same questions about many texts. Each gets a result or an error, in order."""
+        return await jobs.respond(request, batch_call)
+
+    @post("/v1/decisions")
+    async def decide(request: Request) -> Response:
+        """Answer questions as OpenAI's decisions do."""
+        return await jobs.respond(request, decision_call)
+
+    @post("/predict")
+    # huggingface_hub posts to the very URL that it is given, and the peer answers at its root too.
+    @app.post("/", include_in_schema=False)
+    async def predict(request: Request, question: _Question = None) -> Response:
+        """Score each class, as text-embeddings-inference does."""
+        return await jobs.respond(request, partial(predict_call, asked=Asked(questions or (), question)))
+
+    @post("/tasks/{task}/predict")
+    async def predict_task(request: Request, task: str, question: _Question = None) -> Response:
+        """/predict for one of a catalogue's tasks."""
+        return await jobs.respond(request, partial(predict_call, asked=Asked((), question), task=task))
+
+    @post("/classify")
+    async def classify(request: Request, question: _Question = None) -> Response:
+        """Score each class, as vLLM does."""
+        asked, request_id = Asked(questions or (), question), request.scope["request_id"]
+        return await jobs.respond(request, partial(classify_call, asked=asked, request_id=request_id))
+
+    @post("/v1/chat/completions")
     async def chat_completion(request: Request) -> Response:
         """Fill in a JSON schema about a conversation, or answer the job or text in its last user message."""
         return await jobs.respond(request, partial(chat_call, questions=questions))
@@ -104,16 +129,18 @@ def create_app(
             allow_origins=access.origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=(*REQUEST_ID_HEADERS, FINGERPRINT_HEADER, "retry-after"),
+            expose_headers=(*REQUEST_ID_HEADERS, FINGERPRINT_HEADER, WARNINGS_HEADER, "retry-after"),
         )
     return RequestIds(app)
 
 
-async def _no_such_route(_: Request, error: Exception) -> Response:
+async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     if error.status_code != 405:
         return error_response(RequestError("not_found", "there is no such route; /openapi.json lists them"))
     allowed = (error.headers or {})["Allow"]
-    response = error_response(RequestError("method_not_allowed", f"this route takes {allowed}"))
+    response = error_response(
+        RequestError("method_not_allowed", f"this route takes {allowed}"), request.url.path
+    )
     response.headers["allow"] = allowed
     return response

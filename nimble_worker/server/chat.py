@@ -16,15 +16,13 @@ from nimble_worker.core.job import Question
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
 from nimble_worker.server.bodies import Body
+from nimble_worker.server.calls import json_of
 from nimble_worker.server.chat_schema import ChatRequest
-from nimble_worker.server.errors import RequestError
 from nimble_worker.server.jobs import Call
 
 
 def chat_call(body: Body, questions: Sequence[Question] | None) -> Call:
-    if body.is_multipart:
-        raise RequestError("unsupported_media_type", "this route takes JSON, with images as data URIs")
-    request = ChatRequest.checked(parse_json(body.data))
+    request = ChatRequest.checked(parse_json(json_of(body)))
     chat = chat_job_from(request.messages, schema=_schema(request.response_format), questions=questions)
     job = replace(chat.job.with_threshold(request.threshold), model=chat.job.model or request.model)
     if not request.stream:

@@ -52,9 +52,10 @@ class Refusals:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = scope["request_id"]
+        request_id, path = scope["request_id"], scope["path"]
         try:
-            if scope["path"].startswith("/v1/"):
+            # By method too, as some peers' routes lie outside /v1/.
+            if path.startswith("/v1/") or scope["method"] not in ("GET", "HEAD"):
                 self._access.check_request(Headers(scope=scope))
             await self._app(scope, receive, send)
         except ClientDisconnect:
@@ -62,10 +63,10 @@ class Refusals:
         except NimbleError as error:
             if status_of(error) in (500, 504):
                 log.warning("a job failed", request_id=request_id, code=error.code, reason=str(error))
-            await error_response(error)(scope, receive, send)
+            await error_response(error, path)(scope, receive, send)
         except Exception as error:
             # Its message could quote the request, so only its type and place are logged.
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("a request failed", request_id=request_id, error=type(error).__name__, frames=frames)
             fault = NimbleError(f"the server failed; its log has the cause under the request id {request_id}")
-            await error_response(fault)(scope, receive, send)
+            await error_response(fault, path)(scope, receive, send)

@@ -1,11 +1,16 @@
 """The errors that only HTTP has, and the one place where any error becomes a status and a body."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import Response
 
 from nimble_worker.core.errors import InvalidJobError, NimbleError
+from nimble_worker.peers import openai, tei, vllm
+
+# From an error and its status here, to the status and the body that a route's clients expect.
+Dialect = Callable[[NimbleError, int], tuple[int, object]]
 
 _LONGEST_KEY = 128
 STATUSES = {
@@ -47,22 +52,40 @@ def status_of(error: NimbleError) -> int:
     return 503 if error.retryable else 500
 
 
-def error_response(error: NimbleError) -> Response:
-    status, headers = status_of(error), {}
+def error_response(error: NimbleError, path: str = "") -> Response:
+    """In the shape that the clients of the route at `path` read."""
+    status, document = dialect_of(path)(error, status_of(error))
+    headers = {}
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     if error.retryable:
         headers["retry-after"] = "1"
-    return Response(json.dumps(_document_of(error)), status, headers, "application/json")
+    return Response(json.dumps(document), status, headers, "application/json")
 
 
-def _document_of(error: NimbleError) -> dict[str, Any]:
-    """The project's own error document, which TypeSafe's and OpenAI's clients both read.
+def dialect_of(path: str) -> Dialect:
+    if path == "/" or path.endswith("/predict"):
+        return tei.refusal
+    return _DIALECTS.get(path, _own_refusal)
 
-    A 422 also has the `detail` list that TypeSafe's own has.
-    """
+
+def _own_refusal(error: NimbleError, status: int) -> tuple[int, dict[str, Any]]:
+    """A 422 also has the `detail` list that TypeSafe's own has."""
     document = error.to_document()
-    if isinstance(error, InvalidJobError) and status_of(error) == 422:
+    if isinstance(error, InvalidJobError) and status == 422:
         steps = [step[:_LONGEST_KEY] if isinstance(step, str) else step for step in error.location]
         document["detail"] = [{"loc": ["body", *steps], "msg": error.reason, "type": error.code}]
-    return document
+    return status, document
+
+
+def _chat_refusal(error: NimbleError, status: int) -> tuple[int, dict[str, Any]]:
+    _, document = _own_refusal(error, status)
+    return status, document | {"error": document["error"] | openai.error_fields(error, status)}
+
+
+_DIALECTS: dict[str, Dialect] = {
+    "/v1/chat/completions": _chat_refusal,
+    "/v1/models": _chat_refusal,
+    "/v1/decisions": openai.refusal,
+    "/classify": vllm.refusal,
+}

@@ -10,10 +10,12 @@ from pydantic.json_schema import models_json_schema
 
 from nimble_worker.core.images import MAX_IMAGES
 from nimble_worker.core.job_schema import Job
+from nimble_worker.core.many_jobs import ManyJobs
 from nimble_worker.core.own_questions import OwnQuestions
 from nimble_worker.core.result import Fingerprint, Result
+from nimble_worker.peers import openai, tei, vllm
 from nimble_worker.server.chat_schema import ChatRequest
-from nimble_worker.server.errors import STATUSES
+from nimble_worker.server.errors import STATUSES, RequestError, dialect_of
 from nimble_worker.server.jobs import FINGERPRINT_HEADER, FINGERPRINT_PATTERN
 
 _COMPONENT = "#/components/schemas/{model}"
@@ -80,6 +82,8 @@ class Error(BaseModel):
     message: str
     retryable: bool
     field: str | None = Field(None, description="The path to the part of the request at fault.")
+    type: str | None = Field(None, description="On OpenAI's routes, as is param.")
+    param: str | None = None
 
 
 class Fault(BaseModel):
@@ -93,6 +97,10 @@ class Refusal(BaseModel):
     detail: list[Fault] | None = Field(None, description="On a 422, as TypeSafe's API has it.")
 
 
+class Results(BaseModel):
+    results: list[Result | Refusal]
+
+
 def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {
         status: {
@@ -103,7 +111,6 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
     }
 
 
-JOB_REFUSALS = refusals(*sorted(set(STATUSES.values()) - {404, 405}))
 KEYED: dict[str, Any] = {"security": [{"key": []}, {}]}
 _FILE = {"type": "string", "format": "binary"}
 _JOB_WITH_FILES = {
@@ -139,8 +146,33 @@ def _taking(body: type[BaseModel], other_forms: dict[str, Any] | None = None) ->
     }
 
 
-JOB_REQUEST = _taking(Job, _JOB_WITH_FILES)
-CHAT_REQUEST = _taking(ChatRequest)
+_PREDICT = tei.PredictRequest, list[tei.Prediction] | list[list[tei.Prediction]], tei.PredictError
+# For each route that takes jobs: its request, its reply and its errors.
+_SHAPES: dict[str, tuple[type[BaseModel], Any, type[BaseModel]]] = {
+    "/v1/systemone": (Job, Result, Refusal),
+    "/v1/systemone/batch": (ManyJobs, Results, Refusal),
+    "/v1/chat/completions": (ChatRequest, ChatCompletion, Refusal),
+    "/v1/decisions": (openai.DecisionRequest, openai.DecisionReply, Refusal),
+    "/predict": _PREDICT,
+    "/tasks/{task}/predict": _PREDICT,
+    "/classify": (vllm.ClassifyRequest, vllm.ClassifyReply, vllm.ClassifyError),
+}
+
+
+def operation(path: str) -> dict[str, Any]:
+    """FastAPI's arguments for a route that takes jobs."""
+    request, reply, fault = _SHAPES[path]
+    codes: dict[int, list[str]] = {}
+    for code, status in STATUSES.items():
+        if status not in (404, 405):
+            codes.setdefault(dialect_of(path)(RequestError(code, ""), status)[0], []).append(code)
+    responses: dict[int | str, Any] = {
+        status: {"model": fault, "description": ", ".join(its)} for status, its in sorted(codes.items())
+    }
+    if request is ChatRequest:
+        responses[200] = {"content": {"text/event-stream": {}}}
+    taken = _taking(request, _JOB_WITH_FILES if request is Job else None)
+    return {"response_model": reply, "responses": responses, "openapi_extra": taken}
 
 
 def document_of(app: FastAPI) -> dict[str, Any]:
@@ -151,8 +183,10 @@ def document_of(app: FastAPI) -> dict[str, Any]:
         routes=app.routes,
     )
     _, bodies = models_json_schema(
-        [(Job, "validation"), (ChatRequest, "validation")], ref_template=_COMPONENT
+        [(request, "validation") for request, _, _ in _SHAPES.values()], ref_template=_COMPONENT
     )
     document["components"]["schemas"] |= bodies["$defs"]
+    # FastAPI lists a 422 of its own wherever there is a parameter, though any text passes as one.
+    del document["paths"]["/classify"]["post"]["responses"]["422"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     return document

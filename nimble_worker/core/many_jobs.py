@@ -1,0 +1,78 @@
+"""Many texts with the same questions, as a job for each."""
+
+import json
+from dataclasses import replace
+from operator import not_
+from typing import Annotated, Any
+
+from pydantic import Field, SkipValidation, StrictBool
+from pydantic.json_schema import SkipJsonSchema
+
+from nimble_worker.core import job_schema
+from nimble_worker.core.errors import InvalidJobError, Location
+from nimble_worker.core.job import MAX_JOB_SIZE, Job, check_size, documents_of, job_from
+from nimble_worker.core.strict_json import parse_unchecked, plain_json
+from nimble_worker.core.validation import Document, must_be, rule
+
+MAX_TEXTS = 1024
+
+_OfOneJob = SkipJsonSchema[Annotated[Any, rule(not_, "belongs to a single job; here, give only states")]]
+_States = Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS)]
+_EXAMPLE: Any = {"states": [job_schema.EXAMPLE_TEXT], "questions": {"refund": {"type": "noul"}}}
+
+
+class ManyJobs(Document, json_schema_extra={"examples": [_EXAMPLE]}):
+    """A job's fields, with states in place of state, and no images."""
+
+    expected = "an object with states"
+
+    state: _OfOneJob = None
+    images: _OfOneJob = None
+    assets: _OfOneJob = None
+    states: Annotated[SkipValidation[_States], must_be(list, "a list of texts")]
+    # Checked as a job's are.
+    model: SkipValidation[str | None] = None
+    questions: SkipValidation[job_schema.Questions | None] = None
+    threshold: SkipValidation[job_schema.SharedThreshold] = None
+    logits: SkipValidation[StrictBool | None] = None
+    truncation: SkipValidation[job_schema.Truncation | None] = None
+
+
+def parse_jobs(text: bytes) -> list[Job | InvalidJobError]:
+    """A fault in one state stands in its job's place. Any other is raised."""
+    document = parse_unchecked(text)
+    states = document.pop("states", None) if isinstance(document, dict) else None
+    shared = plain_json(document)
+    states = ManyJobs.checked(shared | {"states": states} if isinstance(shared, dict) else shared).states
+    check_count(len(states), ("states",))
+    first = job_from(shared | {"state": "unread"})
+    # Every answer repeats its question's labels, so this bounds the reply.
+    if len(states) > (most := most_texts(first)):
+        raise InvalidJobError(
+            ("states",),
+            f"has {len(states)} texts, and {most} can share these questions: "
+            f"repeated for each, the limit is {MAX_JOB_SIZE} characters",
+        )
+    return [_with_state(first, state) for state in states]
+
+
+def check_count(texts: int, at: Location) -> None:
+    if not 1 <= texts <= MAX_TEXTS:
+        raise InvalidJobError(at, f"has {texts} texts; a request takes 1 to {MAX_TEXTS}")
+
+
+def most_texts(job: Job) -> int:
+    return MAX_JOB_SIZE // _size(documents_of(job.questions))
+
+
+def _with_state(job: Job, state: object) -> Job | InvalidJobError:
+    try:
+        checked = job_from({"state": state}).state
+        check_size(_size(checked), ("state",))
+    except InvalidJobError as error:
+        return error
+    return replace(job, state=checked)
+
+
+def _size(value: object) -> int:
+    return len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
