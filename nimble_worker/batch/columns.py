@@ -2,8 +2,8 @@
 
 import json
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 from nimble_worker.batch.rows import as_text, clipped
@@ -27,7 +27,7 @@ def folded(name: str) -> str:
 
 def column_names(header: Sequence[object]) -> list[str]:
     """Each differs from the others: a blank is `column_3`, and two `text` are `text_1` and `text_2`."""
-    given = [as_text(cell).replace("\ufeff", "").strip() for cell in header]
+    given = [_heading(cell) for cell in header]
     totals, seen, taken = Counter(given), Counter[str](), set(given)
     names = []
     for index, name in enumerate(given, start=1):
@@ -37,6 +37,18 @@ def column_names(header: Sequence[object]) -> list[str]:
             taken.add(name)
         names.append(name)
     return names
+
+
+def repeated_headings(headed: Iterable[tuple[object, str]]) -> dict[str, tuple[str, ...]]:
+    """The columns under each heading that comes more than once."""
+    columns = defaultdict(list)
+    for heading, column in headed:
+        columns[_heading(heading)].append(column)
+    return {heading: tuple(its) for heading, its in columns.items() if heading and len(its) > 1}
+
+
+def _heading(cell: object) -> str:
+    return as_text(cell).replace("\ufeff", "").strip()
 
 
 def unused(name: str, taken: Collection[str]) -> str:
@@ -50,14 +62,9 @@ def find_column(columns: Sequence[str], name: str) -> str | None:
     if name in columns:
         return name
     alike = [column for column in columns if folded(column) == folded(name)]
-    if not alike:
-        repeats = {folded(f"{name}_1"), folded(f"{name}_2")}
-        alike = [column for column in columns if folded(column) in repeats]
-        if len(alike) < 2:
-            return None
     if len(alike) > 1:
         raise SettingsError(f"{quoted(name)} could be any of {listed(alike)}; name one of them exactly")
-    return alike[0]
+    return alike[0] if alike else None
 
 
 def missing_column(columns: Sequence[str], name: str) -> str:

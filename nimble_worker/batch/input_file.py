@@ -26,7 +26,10 @@ _GZIP = b"\x1f\x8b"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each is found from the file when None. `header_row` 0 means that there is no header."""
+    """Each is found from the file when None. `header_row` 0 means that there is no header.
+
+    All enter a batch's sidecar, where one that an earlier release lacked counts as None.
+    """
 
     format: str | None = None
     encoding: str | None = None
@@ -34,6 +37,9 @@ class ReadOptions:
     sheet: str | None = None
     header_row: int | None = None
     no_quotes: bool = False
+    records: str | None = None
+    keep_short_rows: bool | None = None
+    no_text: bool | None = None
 
 
 class InputFile:

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +21,24 @@ class Row:
     error: str | None = None
 
 
-class Reader(Protocol):
+class Reader:
+    # Each heading as the file has it, with its column's name.
+    headed: Sequence[tuple[object, str]] = ()
+    # The rows left out there that are not blank. Complete once `rows` has been read to its end.
+    above_header: Sequence[int] = ()
+
     @property
     def columns(self) -> Sequence[str]:
         """Complete once `rows` has been read to its end. Empty if each row names its own."""
+        return [column for _, column in self.headed]
 
     def rows(self) -> Iterable[Row]:
         """From the start, blank rows included. One pass at a time."""
+        raise NotImplementedError
+
+    def classes(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        """The names that the file gives to the numbers in a column."""
+        return ()
 
 
 class NoValue(str):

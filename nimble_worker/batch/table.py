@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from nimble_worker.batch.columns import TEXT_COLUMN, find_column, missing_column
+from nimble_worker.batch.columns import TEXT_COLUMN, find_column, missing_column, repeated_headings
+from nimble_worker.batch.fields import Field
 from nimble_worker.batch.input_file import InputFile, ReadOptions, open_input
 from nimble_worker.batch.readers import records
 from nimble_worker.batch.readers.delimited import is_delimited, read_delimited
 from nimble_worker.batch.readers.grid import Grid
 from nimble_worker.batch.rows import Reader, Row, at_path, is_blank
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
 
 __all__ = ["ReadOptions", "Row", "Table", "open_table"]
 
@@ -37,7 +39,7 @@ _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*["{\]])')
 class Table:
     """Read through once on opening, so that a file which cannot be read fails before any scoring.
 
-    `total` counts the rows; `blank` those skipped because every cell is blank.
+    Each row of the file is the header, or is counted: in `total`, or as skipped in `blank` or `above_header`.
     """
 
     def __init__(self, file: InputFile, options: ReadOptions, format: str, reader: Reader) -> None:
@@ -52,6 +54,17 @@ class Table:
             else:
                 self.total += 1
         self.columns = list(reader.columns or keys)
+        self._repeated, self.above_header = repeated_headings(reader.headed), len(reader.above_header)
+        if above := reader.above_header:
+            rows = f"rows {above[0]} to {above[-1]}" if above[1:] else f"row {above[0]}"
+            say = log.warning if options.header_row is None else log.info
+            say(f"{self.name}: skipped {rows}, above the header; --header-row names another")
+
+    @property
+    def skipped(self) -> str:
+        """In words, or empty."""
+        counts = {"as blank": self.blank, "above the header": self.above_header}
+        return " and ".join(f"{n:,} row{'s' * (n > 1)} skipped {why}" for why, n in counts.items() if n)
 
     def rows(self) -> Iterator[Row]:
         """From the start, without blank rows. One pass at a time."""
@@ -62,21 +75,23 @@ class Table:
         self.file.require_unchanged()
 
     def find(self, name: str) -> str | None:
-        """The column of that name, whatever its case and spacing."""
-        return find_column(self.columns, name)
+        """The heading of that name, whatever its case and spacing."""
+        return find_column([*self.columns, *self._repeated], name)
 
-    def field(self, name: str, flag: str) -> tuple[str, ...]:
-        """As `column`, and then the keys within it if `name` is a path such as `fields.description`."""
-        if self.find(name) is None:
-            first, *keys = name.split(".")
-            column = self.find(first)
-            if column and any(at_path(row.cells, (column, *keys)) is not None for row in self.rows()):
-                return column, *keys
-        return (self.column(name, flag),)
+    def find_field(self, name: str) -> Field | None:
+        """What is under that heading, or at a path such as `fields.description`."""
+        if (heading := self.find(name)) is not None:
+            return self._field((heading,))
+        first, *keys = name.split(".")
+        if keys and (heading := find_column(self.columns, first)) is not None:
+            nested = self._field((heading, *keys))
+            if any(at_path(row.cells, nested.path) is not None for row in self.rows()):
+                return nested
+        return None
 
-    def column(self, name: str, flag: str) -> str:
-        """As `find`, but a missing column is an error that names `flag` and lists those found."""
-        if (found := self.find(name)) is not None:
+    def field(self, name: str, flag: str) -> Field:
+        """As `find_field`, but a missing column is an error that names `flag` and lists those found."""
+        if (found := self.find_field(name)) is not None:
             return found
         if not self.columns:
             cause = next((f" (row {row.number} {row.error})" for row in self.rows() if row.error), "")
@@ -85,7 +100,12 @@ class Table:
         header = f" (from row {row}; --header-row names another)" if row else ""
         if row and self.format != "xlsx" and len(self.columns) == 1:
             header += "; if each line is a text, give --format lines"
+        if self.format in ("json", "jsonl") and self.options.records is None:
+            header = "; if the rows are in an array within, name it with --records"
         raise SettingsError(f"{flag}: {self.name} {missing_column(self.columns, name)}{header}")
+
+    def _field(self, path: tuple[str, ...]) -> Field:
+        return Field(path, self._repeated.get(path[0], path[:1]), self.reader.classes(path))
 
 
 def is_skipped(row: Row) -> bool:
@@ -154,6 +174,7 @@ def _refuse_unused_flags(options: ReadOptions, format: str, name: str) -> None:
         ("--delimiter", options.delimiter is not None, ("csv", "tsv")),
         ("--no-quotes", options.no_quotes, ("csv", "tsv")),
         ("--header-row", options.header_row is not None, ("csv", "tsv", "xlsx")),
+        ("--records", options.records is not None, ("json", "jsonl")),
     ):
         if is_given and format not in formats:
             raise SettingsError(f"{flag} is for {', '.join(formats)}, and {name} is read as {format}")
@@ -169,8 +190,8 @@ def _reader(file: InputFile, format: str, options: ReadOptions, wanted: Sequence
             from nimble_worker.batch.readers.parquet import Parquet
 
             return Parquet(file)
-        case "json":
-            rows = records.read_json(file, wanted)
+        case "json" | "jsonl" if format == "json" or options.records is not None:
+            rows = records.read_json(file, wanted, options.records)
             return records.Records(lambda: rows)
         case "jsonl":
             return records.Records(lambda: records.read_json_lines(file))

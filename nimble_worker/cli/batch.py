@@ -73,7 +73,7 @@ def batch(
                     raise typer.Exit(INTERRUPTED) from None
                 raise
     if output.summary.rows or not output.was_finished:
-        print_summary(output.summary, table.blank, ranked=not question_set)
+        print_summary(output.summary, table.blank, table.above_header, ranked=not question_set)
     print(footer, file=sys.stderr)
     if output.summary.errors and not output.was_finished:
         raise typer.Exit(SOME_ROWS_FAILED)

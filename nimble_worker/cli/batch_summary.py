@@ -13,7 +13,7 @@ _MAX_ANSWERS_SHOWN = 8
 _MAX_SHOWN_LENGTH = 40
 
 
-def print_summary(summary: Summary, blank: int, *, ranked: bool = False) -> None:
+def print_summary(summary: Summary, blank: int, above_header: int = 0, *, ranked: bool = False) -> None:
     """`ranked` is for a model's own questions, which may be a yes or no for each of a thousand tags."""
     console = Console(stderr=True, highlight=False)
     answered = summary.rows - summary.errors
@@ -41,6 +41,7 @@ def print_summary(summary: Summary, blank: int, *, ranked: bool = False) -> None
         "failed": summary.errors,
         "with a warning": summary.warned,
         "skipped as blank": blank,
+        "skipped above the header": above_header,
     }
     others = "".join(f", {count:,} {what}" for what, count in parts.items() if count)
     console.print(f"{answered:,} row{'s' * (answered != 1)} answered{others}", soft_wrap=True)

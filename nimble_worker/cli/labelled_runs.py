@@ -1,5 +1,6 @@
 """What `eval` and `calibrate` share: reading the rows, and a run with its progress."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nimble_worker.cli.asking import local_questions
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 def read_rows(settings: "Settings", dataset: LabelledFileFlags, max_wait: float | None) -> "Labelled":
     from nimble_worker.evaluation.reading import read_labelled
 
-    labelled = read_labelled(dataset.files, dataset_options(dataset, _questions(settings, max_wait)))
+    options = dataset_options(dataset, _questions(settings, max_wait))
+    labelled = read_labelled(dataset.files, replace(options, are_the_models=not settings.questions))
     if settings.model and not settings.balancer:
         from nimble_worker.evaluation.calibrating import overlap
         from nimble_worker.store.task_folder import task_folder

@@ -139,6 +139,11 @@ class FileFlags:
     sheet: str | None = _file("NAME", "Default: the one sheet that has the columns.")
     header_row: int | None = _file("N", "The header's row, or 0 if there is none. Default: detected.", min=0)
     no_quotes: bool = _file(None, "Quotes in CSV or TSV are plain text.", "--no-quotes", default=False)
+    records: str | None = _file("PATH", "The JSON array that holds the rows. Default: detected.")
+    keep_short_rows: bool | None = _file(
+        None, "No short row is a footer, or a part of a row.", "--keep-short-rows"
+    )
+    no_text: bool | None = _file(None, "Read the images alone, without the column text.", "--no-text")
 
     def read_options(self) -> "ReadOptions":
         from nimble_worker.batch.table import ReadOptions

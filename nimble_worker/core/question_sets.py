@@ -8,6 +8,9 @@ from typing import Any
 
 from nimble_worker.core.errors import InvalidJobError, SettingsError
 from nimble_worker.core.job import Question, documents_of, is_wrapped, questions_from
+from nimble_worker.core.job_schema import ChoiceQuestion, QuestionSet
+from nimble_worker.core.logs import log
+from nimble_worker.core.own_questions import named
 from nimble_worker.core.strict_json import parse_json, plain_json
 from nimble_worker.core.text_files import read_text, user_path
 
@@ -25,9 +28,23 @@ def load_questions(name_or_path: str | Path) -> tuple[Question, ...]:
             f"questions: {given!r} is neither a readable file nor one of {', '.join(BUILT_IN)}{hint}"
         )
     try:
-        return questions_from(parse_json(read_text(path), ("questions",)))
+        document = parse_json(read_text(path), ("questions",))
+        questions = questions_from(document)
     except InvalidJobError as error:
         raise SettingsError(f"{path}: {error}") from error
+    if ignored := _ignored_fields(document):
+        is_multi = any("multi" in field.lower() for field in ignored)
+        advice = "; a choice gives one label, so for several ask a noul per label" * is_multi
+        log.warning(f"{path}: these fields are ignored: {named(ignored, len(ignored))}{advice}")
+    return questions
+
+
+def _ignored_fields(document: Any) -> list[str]:
+    """Of a valid set. Other tools' settings would otherwise seem to take effect."""
+    questions = document["questions"] if is_wrapped(document) else document
+    beside = [] if questions is document else [key for key in document if key not in QuestionSet.model_fields]
+    within = [key for body in questions.values() for key in body if key not in ChoiceQuestion.model_fields]
+    return list(dict.fromkeys([*beside, *within]))
 
 
 def questions_document(questions: Mapping[str, Any] | str | os.PathLike[str]) -> Mapping[str, Any]:

@@ -11,9 +11,9 @@ from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.logs import log
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# What Windows saves in. Each further candidate is one more that a short Western file can be taken for,
-# as French is for Hebrew's cp1255.
-_SINGLE_BYTE = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256")
+# What Windows and Excel for Mac save in. Each further candidate is one more that a short Western file can be
+# taken for, as French is for Hebrew's cp1255.
+_SINGLE_BYTE = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1256", "mac-roman")
 _CODE_PAGES = (*_SINGLE_BYTE, "cp932", "cp949", "gb18030", "big5hkscs")
 _PLAIN_ASCII = re.compile(rb"[\x01-\x7f]*")
 _SAMPLE_BLOCKS = 4

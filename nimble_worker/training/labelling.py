@@ -64,7 +64,9 @@ def label_examples(examples: Sequence[Example], names: Sequence[str], given: Seq
         texts = [example.labels.get(name, "") for example in examples]
         spellings = _spellings(filter(None, texts))
         question = known.get(name) or _question_of(name, [each[0] for each in spellings.values()])
-        columns.append((question, labels := _indices(question, texts, examples)))
+        reader = LabelReader(question, column=set(texts))
+        columns.append((question, labels := _indices(reader, texts, examples)))
+        notes += filter(None, [reader.note])
         notes += _spelling_notes(name, spellings)
         notes += [*_number_notes(question), *_stray_notes(question, labels)] if name not in known else ()
         notes += _label_notes(question, labels, groups, examples)
@@ -158,8 +160,8 @@ def _number_notes(question: Question) -> Iterator[str]:
         )
 
 
-def _indices(question: Question, texts: Sequence[str], examples: Sequence[Example]) -> Integers:
-    reader, indices, rows_by_error = LabelReader(question), {"": NO_LABEL}, {}
+def _indices(reader: LabelReader, texts: Sequence[str], examples: Sequence[Example]) -> Integers:
+    indices, rows_by_error = {"": NO_LABEL}, {}
     for text in set(texts) - {""}:
         try:
             indices[text] = NO_LABEL if (index := reader.read(text)) is None else index

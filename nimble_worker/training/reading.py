@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from nimble_worker.batch.columns import listed, quoted
+from nimble_worker.batch.columns import folded, listed, quoted
+from nimble_worker.batch.fields import Field
 from nimble_worker.batch.row_jobs import IMAGE_COLUMN, RowJobs
-from nimble_worker.batch.rows import NoValue, Row, as_text, at_path, clipped
+from nimble_worker.batch.rows import NoValue, Row, as_text, clipped
 from nimble_worker.batch.table import Table, open_table
 from nimble_worker.core.errors import InvalidJobError, NimbleError, SettingsError
 from nimble_worker.core.job import MAX_OPTIONS, Job
 from nimble_worker.core.logs import log
 from nimble_worker.evaluation.graded import MAX_TEXT_LENGTH, Source
-from nimble_worker.evaluation.labels import fold_label, tags_in
+from nimble_worker.evaluation.labels import SEVERAL_LABELS, fold_label, only_label, tags_in
 from nimble_worker.evaluation.reading import TAGS_COLUMN, DatasetOptions, LabelColumns
 from nimble_worker.evaluation.runs import Failure
 from nimble_worker.training.duplicates import cores_of
@@ -56,6 +57,9 @@ def open_dataset(sources: Sequence[str], options: DatasetOptions) -> Iterator[Da
         wanted = options.wanted_columns + [IMAGE_COLUMN] * (
             not (options.text_columns or options.image_columns)
         )
+        if options.image_columns and not options.text_columns:
+            # An encoder reads one or the other, so a column `text` is not taken unasked.
+            options = replace(options, options=replace(options.options, no_text=True))
         tables = [stack.enter_context(open_table(s, options.options, wanted)) for s in dict.fromkeys(sources)]
         if empty := next((table for table in tables if not table.total), None):
             raise SettingsError(f"{empty.name} has no rows")
@@ -65,6 +69,10 @@ def open_dataset(sources: Sequence[str], options: DatasetOptions) -> Iterator[Da
         names = list(dict.fromkeys(name for each in columns for name in each.by_question))
         dataset = Dataset(files, names, [], [], [])
         for jobs, its in zip(files, columns, strict=True):
+            for note in its.notes:
+                log.warning(note)
+            if jobs.table.skipped:
+                log.info(f"{jobs.table.name} has {jobs.table.skipped}")
             for row in jobs.table.rows():
                 _add(dataset, jobs, its, row)
         # In an order that owes nothing to the file's, so that sorting an export changes no answer.
@@ -77,12 +85,13 @@ def _with_columns(table: Table, options: DatasetOptions) -> DatasetOptions:
     if jobs.text_columns and jobs.image_columns:
         raise SettingsError(
             f"{table.name} has text ({listed([*jobs.text_columns.values()])}) and images, and an encoder "
-            "reads one or the other; leave out --image-column, or take the text's column out of the file"
+            "reads one or the other; give --text-column or --image-column, not both"
         )
     if options.questions or options.label_columns or options.tags_columns:
         return options
-    found = table.find(_LABEL_COLUMN)
-    likely = [found] if found else _likely_labels(table, {*jobs.text_columns.values(), *jobs.image_columns})
+    found = table.find_field(_LABEL_COLUMN)
+    inputs = [table.field(name, "") for name in (*jobs.text_columns, *jobs.image_columns)]
+    likely = [found.name] if found else _likely_labels(table, {c for its in inputs for c in its.columns})
     if len(likely) != 1:
         hint = f"; of those, {listed(likely)} look like labels" if likely else ""
         raise SettingsError(
@@ -90,7 +99,7 @@ def _with_columns(table: Table, options: DatasetOptions) -> DatasetOptions:
             f"{listed(table.columns)}{hint}"
         )
     log.info(f"the labels are taken from the column {quoted(likely[0])}; --label-column names another")
-    if likely[0] == table.find(TAGS_COLUMN):
+    if folded(likely[0]) == TAGS_COLUMN:
         return replace(options, tags_columns=likely)
     return replace(options, label_columns=[f"{likely[0].replace('=', ' ')}={likely[0]}"])
 
@@ -105,7 +114,7 @@ def _likely_labels(table: Table, inputs: set[str]) -> list[str]:
     return [
         column
         for column, seen in values.items()
-        if 2 <= len(seen) <= min(MAX_OPTIONS, seen.total() / 2) or column == table.find(TAGS_COLUMN)
+        if 2 <= len(seen) <= min(MAX_OPTIONS, seen.total() / 2) or folded(column) == TAGS_COLUMN
     ]
 
 
@@ -121,7 +130,7 @@ def _add(dataset: Dataset, jobs: RowJobs, columns: LabelColumns, row: Row) -> No
     file = jobs.table.name
     try:
         labels = {} if row.error else _labels(row, columns.by_question)
-        tags = [tag for path in columns.tags for tag in tags_in(_cell(row, path))]
+        tags = [tag for its in columns.tags for cell in _cells(row, its) for tag in tags_in(cell)]
         if not (labels or columns.tags or row.error):
             dataset.unlabelled.append(Source(file, row.number, "", "", ""))
             return
@@ -145,17 +154,18 @@ def _add(dataset: Dataset, jobs: RowJobs, columns: LabelColumns, row: Row) -> No
     )
 
 
-def _labels(row: Row, paths: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
+def _labels(row: Row, fields: Mapping[str, Field]) -> dict[str, str]:
     labels = {}
-    for name, path in paths.items():
-        if isinstance(cell := _cell(row, path), list | dict):
-            raise InvalidJobError(path, "holds several values; name a column of lists with --tags-column")
-        if fold_label(text := as_text(cell)):
+    for name, its in fields.items():
+        if isinstance(label := only_label(_cells(row, its)), list | dict):
+            nested = f"is an object; name a key in it, as in --label-column {name}={its.name}.KEY"
+            raise InvalidJobError(its.path, SEVERAL_LABELS if isinstance(label, list) else nested)
+        if fold_label(text := as_text(label)):
             labels[name] = sys.intern(text)
     return labels
 
 
-def _cell(row: Row, path: tuple[str, ...]) -> object:
-    if isinstance(cell := at_path(row.cells, path), NoValue):
-        raise InvalidJobError(path, "holds an error, or a formula that was never calculated")
-    return cell
+def _cells(row: Row, labels: Field) -> list[object]:
+    if any(isinstance(cell, NoValue) for cell in labels.cells(row)):
+        raise InvalidJobError(labels.path, "holds an error, or a formula that was never calculated")
+    return labels.labels(row)

@@ -170,7 +170,7 @@ def test_flags_that_cannot_work_are_refused_before_any_row_is_scored(batch, flag
 
 def test_the_manual_names_every_flag(batch):
     manual = (Path(__file__).parents[2] / "docs" / "batch.md").read_text(encoding="utf-8")
-    own = re.split(r"─ Model ─|─ Settings ─", batch("--help").stdout)[0]
+    own = re.sub(r"─ (Model|Settings|Balancer behind a proxy) ─[^╰]*", "", batch("--help").stdout)
     flags = set(re.findall(r"│ (--[a-z-]+)", own)) - {"--help"}
     assert len(flags) > 15
     assert [flag for flag in flags if flag not in manual] == []

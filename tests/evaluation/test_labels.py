@@ -45,7 +45,7 @@ def test_in_the_labelled_format_a_number_is_always_an_index():
         (NOUL, "maybe", "'maybe' is not one of its labels, which are yes and no"),
         (NOUL, 0.5, "'0.5' is not"),
         (TEAM, "sales\x1b[2J", r"'sales\\x1b.* which are 'billing', 'tech_support', '2', '007'"),
-        (TEAM, ["billing"], "is not one of"),
+        (TEAM, ["billing", "2"], "several labels.*--tags-column"),
         (MOOD, 2, "which are 0 or 'calm', 1 or 'very angry'"),
         (MOOD, True, "is not one of"),
         (STARS, "0", "which are '1', '2', '3'"),

@@ -101,7 +101,8 @@ def test_rare_blank_and_conflicting_labels_are_kept_and_named(read):
 
 
 def test_every_row_is_an_example_a_failure_or_unlabelled(read):
-    dataset, _ = read({"text": [*"abcde", " ", "f", "g"], "label": [*"xyxyx", "x", None, ["x"]]}, "rows.json")
+    labels = [*"xyxyx", "x", None, ["x", "y"]]
+    dataset, _ = read({"text": [*"abcde", " ", "f", "g"], "label": labels}, "rows.json")
     assert len(dataset.examples) == 5
     assert [source.row for source in dataset.unlabelled] == [7]
     assert [failure.row for failure in dataset.failures] == [6, 8]
@@ -168,7 +169,11 @@ def test_a_label_may_lie_inside_a_json_record(read):
             {"label_columns": ["a"], "tags_columns": ["tags"]},
             "is a tag and",
         ),
-        ({"label": "xy" * 3, "photo": "p" * 6}, {"image_columns": ["photo"]}, "one or the other"),
+        (
+            {"label": "xy" * 3, "photo": "p" * 6},
+            {"text_columns": ["text"], "image_columns": ["photo"]},
+            "one or the other",
+        ),
         ({"q": "yynnzz"}, {"given": {"q": {"type": "noul"}}}, "rows.csv, row 6 and 1 more: 'q': 'z' is not"),
     ],
 )

@@ -2,24 +2,30 @@
 
 import csv
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from nimble_worker.batch.columns import quoted
 from nimble_worker.batch.input_file import InputFile, ReadOptions
 from nimble_worker.batch.readers.grid import Grid
-from nimble_worker.batch.readers.header import Header, Record, find_header, is_spaced, sample_of
+from nimble_worker.batch.readers.header import Header, Record, find_header, headings, is_spaced, sample_of
+from nimble_worker.batch.readers.short_rows import Checked, with_splits_marked
 from nimble_worker.batch.rows import as_text, is_blank
 from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.logs import log
 
 _DELIMITERS = (",", ";", "\t", "|")
 _NAMED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 # A lone surrogate, which decoded text never holds: a single column has no delimiter to find.
 _NO_DELIMITER = "\udfff"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+# A backslash that escapes neither a quote nor a backslash is text, as in a path.
+_BACKSLASH = re.compile(r'(\\["\\])|\\')
 # Above a job's own limit, yet it keeps an unclosed quote from drawing a whole file into memory.
 _MAX_CELL_LENGTH = 2**26
 _SAMPLE_CHARACTERS = 2**22
@@ -34,6 +40,8 @@ class _Dialect:
     body: Sequence[Record]
     # Whether a space follows each of the header's delimiters, as people type them.
     is_spaced: bool
+    # Whether the header is the first record, so that none is left out.
+    is_at_the_top: bool
 
     @property
     def width(self) -> int:
@@ -49,29 +57,58 @@ class _Dialect:
         return self.is_spaced if self.header.number else bool(split) and all(map(is_spaced, split))
 
     @property
-    def score(self) -> tuple[int, bool, float, int, bool]:
+    def score(self) -> tuple[int, bool, bool, float, int, bool]:
         consistency = self.consistency if self.width > 1 else 0.5
         return (
             self.header.found,
             not self.may_be_prose,
+            self.is_at_the_top and bool(self.header.found and self.body) and consistency > 0.5,
             consistency,
             self.width,
             bool(self.header.alternative),
         )
 
-    def error_of(self, cells: Sequence[str]) -> str | None:
-        if extra := cells[self.width :]:
+
+class _Checker:
+    """Gives an error to a record that is cut in the wrong places, and warns once of what may be."""
+
+    def __init__(self, file_name: str, dialect: _Dialect, *, keep_short_rows: bool) -> None:
+        self._file_name, self._dialect, self._keep_short_rows = file_name, dialect, keep_short_rows
+        self._width, self._warned = dialect.width, set[str]()
+
+    def __call__(self, rows: Iterable[Checked]) -> Iterator[Checked]:
+        if self._width > 1 and not self._keep_short_rows:
+            header = headings(self._dialect.header.cells)
+            sample = [cells for _, cells in self._dialect.body if headings(cells) != header]
+            rows = with_splits_marked(rows, self._width, sample)
+        for row in rows:
+            error = row.error or self._error_of(row.number, row.cells)
+            yield row._replace(error=error) if error else row
+
+    def _error_of(self, line: int, cells: Sequence[Any]) -> str | None:
+        width, delimiter = self._width, self._dialect.delimiter
+        if extra := cells[width:]:
             # A blank last cell may be all that was pushed out, by a comma and its space in the text.
-            is_shifted = any(cell.startswith(" ") for cell in cells[1 : self.width]) and self.consistency
+            is_shifted = any(cell.startswith(" ") for cell in cells[1:width]) and self._dialect.consistency
             if is_shifted or not all(map(is_blank, extra)):
-                cause = f"is a {quoted(self.delimiter)} in a cell without quotes round it?"
-                return f"has {len(cells)} cells, and the header {self.width}; {cause}"
-        if self.delimiter == "\t" and self.width > 1:
-            # Many programs write tabs without quoting, so two stray quotes enclose whole rows.
-            lines = "\t".join(cells).split("\n")
-            if lines[1:] and all(line.count("\t") == self.width - 1 for line in lines):
-                return f"is {len(lines)} rows joined by quotes; give --no-quotes if quotes are plain text"
+                cause = f"is a {quoted(delimiter)} in a cell without quotes round it?"
+                return f"has {len(cells)} cells, and the header {width}; {cause}"
+        if len(cells) < width and not self._keep_short_rows and not all(map(is_blank, cells)):
+            self._warn(line, "has fewer cells than the header; each such row is read as ending in blanks")
+        # Many programs write tabs without quoting, so two stray quotes enclose whole rows.
+        text = delimiter.join(cells)
+        lines = re.split("\r\n?|\n", text) if "\n" in text or "\r" in text else []
+        if lines and (width == 1 or all(each.count(delimiter) == width - 1 for each in lines)):
+            remedy = "give --no-quotes if quotes are plain text"
+            if delimiter == "\t" and width > 1:
+                return f"is {len(lines)} rows joined by quotes; {remedy}"
+            self._warn(line, f"has quotes that join lines which could be rows of their own; {remedy}")
         return None
+
+    def _warn(self, line: int, doubt: str) -> None:
+        if doubt not in self._warned:
+            self._warned.add(doubt)
+            log.warning(f"{self._file_name}, line {line} {doubt}")
 
 
 def read_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> Grid:
@@ -79,14 +116,35 @@ def read_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str])
     if not dialects:
         if options.header_row:
             raise SettingsError(f"--header-row: no row begins on line {options.header_row} of {file.name}")
-        return Grid(list, Header(0, [], 0))
+        return Grid(file.name, list, Header(0, [], 0))
     best, *others = dialects
     if others and best.width > 1 and others[0].score == best.score:
         either = f"{quoted(best.delimiter)} or by {quoted(others[0].delimiter)}"
         raise SettingsError(f"{file.name} could be cut by {either}; say which with --delimiter")
     delimiter = best.delimiter if best.width > 1 or not others else _NO_DELIMITER
     records = partial(_records, file, delimiter, options.no_quotes, spaced=best.is_spaced)
-    return Grid(records, best.header.confirmed(file.name, options.header_row), "", best.error_of)
+    if not options.no_quotes and _has_escaped_quotes(file, records):
+        log.warning(f'{file.name} is read with \\" as a quote, since its quotes fit no other way')
+        records = partial(records, escaped=True)
+        best = _dialect(file, options, wanted, best.delimiter, escaped=True) or best
+    keep = bool(options.keep_short_rows)
+    check = _Checker(file.name, best, keep_short_rows=keep)
+    return Grid(file.name, records, best.header.confirmed(file.name), check, keep_short_rows=keep)
+
+
+def _has_escaped_quotes(file: InputFile, records: Callable[..., Iterable[Record]]) -> bool:
+    """Only if the file is not valid without, as a cell may well end in a backslash."""
+
+    def is_valid(*, escaped: bool) -> bool:
+        try:
+            deque(records(escaped=escaped), maxlen=0)
+        except SettingsError:
+            return False
+        return True
+
+    with file.text(newline="") as text:
+        has_any = any('\\"' in line for line in text)
+    return has_any and not is_valid(escaped=False) and is_valid(escaped=True)
 
 
 def is_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> bool:
@@ -115,15 +173,23 @@ def _dialects(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> l
 
 
 def _dialect(
-    file: InputFile, options: ReadOptions, wanted: Sequence[str], delimiter: str, *, spaced: bool = False
+    file: InputFile,
+    options: ReadOptions,
+    wanted: Sequence[str],
+    delimiter: str,
+    *,
+    spaced: bool = False,
+    escaped: bool = False,
 ) -> _Dialect | None:
-    with closing(_records(file, delimiter, options.no_quotes, spaced=spaced, sampling=True)) as records:
+    start = _records(file, delimiter, options.no_quotes, spaced=spaced, escaped=escaped, sampling=True)
+    with closing(start) as records:
         sample = sample_of(records, options.header_row)
     if (header := find_header(sample, options.header_row, wanted)) is None:
         return None
     if not spaced and is_spaced(header.cells):
-        return _dialect(file, options, wanted, delimiter, spaced=True)
-    return _Dialect(delimiter, header, [record for record in sample if record[0] > header.number], spaced)
+        return _dialect(file, options, wanted, delimiter, spaced=True, escaped=escaped)
+    body = [record for record in sample if record[0] > header.number]
+    return _Dialect(delimiter, header, body, spaced, len(sample) - len(body) == 1)
 
 
 def _candidates(file: InputFile, options: ReadOptions) -> Sequence[str]:
@@ -140,15 +206,23 @@ def _candidates(file: InputFile, options: ReadOptions) -> Sequence[str]:
 
 
 def _records(
-    file: InputFile, delimiter: str, no_quotes: bool, *, spaced: bool = False, sampling: bool = False
+    file: InputFile,
+    delimiter: str,
+    no_quotes: bool,
+    *,
+    spaced: bool = False,
+    escaped: bool = False,
+    sampling: bool = False,
 ) -> Generator[Record]:
     """Each with the line on which it begins. A sample forgives bad quoting, as its delimiter may be wrong."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
     with file.text(newline="") as text:
         first = text.readline()
         rest = _first_lines(text) if sampling else text
+        lines = chain(["\n" if _SEP_LINE.fullmatch(first) else first], rest)
         reader = csv.reader(
-            chain(["\n" if _SEP_LINE.fullmatch(first) else first], rest),
+            map(partial(_BACKSLASH.sub, lambda found: found[1] or "\\\\"), lines) if escaped else lines,
+            escapechar="\\" if escaped else None,
             delimiter=delimiter,
             quoting=csv.QUOTE_NONE if no_quotes else csv.QUOTE_MINIMAL,
             skipinitialspace=spaced,

@@ -3,19 +3,20 @@
 import datetime
 import re
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
-import openpyxl
 from openpyxl.styles.numbers import is_datetime
 
 from nimble_worker.batch.columns import folded, listed, quoted
 from nimble_worker.batch.input_file import InputFile, ReadOptions
 from nimble_worker.batch.readers.grid import Grid
 from nimble_worker.batch.readers.header import Header, Record, find_header, sample_of
-from nimble_worker.batch.rows import NoValue
+from nimble_worker.batch.readers.workbook_package import merged_ranges, open_workbook
+from nimble_worker.batch.rows import NoValue, is_blank
 from nimble_worker.core.errors import NimbleError, SettingsError
 
 # Formats such as 000, 00000-0000 or "INV-"0000, which make a number into an id.
@@ -32,20 +33,20 @@ def read_excel(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> 
     book = _Workbook(file)
     headers = {}
     for sheet in book.sheets(options.sheet):
-        with closing(book.records(sheet)) as records:
-            if header := find_header(sample_of(records, options.header_row), options.header_row, wanted):
+        with closing(book.records(sheet)) as first:
+            if header := find_header(sample_of(first, options.header_row), options.header_row, wanted):
                 headers[sheet] = header
     if not headers:
         if options.header_row:
             raise SettingsError(f"--header-row: row {options.header_row} of {file.name} is empty")
-        return Grid(list, Header(0, [], 0))
+        return Grid(file.name, list, Header(0, [], 0))
     most = max(header.found for header in headers.values())
     matching = [sheet for sheet, header in headers.items() if header.found == most]
     if len(matching) > 1:
         raise SettingsError(f"{file.name} has the sheets {listed(matching)}; choose one with --sheet")
-    return Grid(
-        partial(book.records, matching[0]), headers[matching[0]].confirmed(file.name, options.header_row)
-    )
+    header = headers[matching[0]].confirmed(file.name)
+    records = partial(book.filled_records, matching[0], book.merged_below(matching[0], header.number))
+    return Grid(file.name, records, header, keep_short_rows=bool(options.keep_short_rows))
 
 
 class _Workbook:
@@ -80,8 +81,30 @@ class _Workbook:
                     values = next(row for at, row in calculated if at == number)
                 yield number, [_value(cell, value) for cell, value in zip(cells, values, strict=True)]
 
+    def merged_below(self, sheet: str, header_row: int) -> dict[int, list[tuple[int, int]]]:
+        """By its first row, the index of each merged range's first column, and its last row."""
+        merged = defaultdict(list)
+        with self._reading():
+            for cells in merged_ranges(self._formulas[sheet]):
+                if header_row < cells.min_row < cells.max_row:
+                    merged[cells.min_row].append((cells.min_col - 1, cells.max_row))
+        return merged
+
+    def filled_records(self, sheet: str, merged: Mapping[int, list[tuple[int, int]]]) -> Iterator[Record]:
+        """A merged cell's value is in each row that it spans, unless the row has nothing of its own."""
+        spanning: dict[int, tuple[object, int]] = {}
+        for number, cells in self.records(sheet):
+            spanning = {at: span for at, span in spanning.items() if number <= span[1]}
+            filled = list(cells)
+            if spanning and not all(map(is_blank, cells)):
+                filled += [None] * (max(spanning) + 1 - len(cells))
+                for at, (value, _) in spanning.items():
+                    filled[at] = value
+            spanning |= {at: (cells[at], last) for at, last in merged.get(number, ()) if at < len(cells)}
+            yield number, filled
+
     def _open(self, *, values: bool) -> Any:
-        return openpyxl.load_workbook(self._file.stream, read_only=True, data_only=values, keep_links=False)
+        return open_workbook(self._file.stream, values=values)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -111,13 +134,21 @@ def _value(written: Any, cell: Any) -> object:
     if isinstance(value, str):
         return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value)
     if isinstance(value, datetime.datetime):
-        is_date = value.time() == datetime.time() and is_datetime(cell.number_format.lower()) == "date"
+        is_date = value.time() == datetime.time() and is_datetime(_format_of(cell).lower()) == "date"
         return value.date() if is_date else value
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
-    if type(value) is int and value >= 0 and "00" in cell.number_format:
-        return _padded(value, cell.number_format) if _PADDED.fullmatch(cell.number_format) else value
+    if type(value) is int and value >= 0 and "00" in (pattern := _format_of(cell)):
+        return _padded(value, pattern) if _PADDED.fullmatch(pattern) else value
     return value
+
+
+def _format_of(cell: Any) -> str:
+    try:
+        return str(cell.number_format)
+    except IndexError:
+        # Its style is not in the workbook.
+        return "General"
 
 
 def _padded(number: int, pattern: str) -> str:

@@ -1,30 +1,35 @@
 """Rows of cells under a header, which is what CSV and Excel share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from nimble_worker.batch.columns import column_names, unused
-from nimble_worker.batch.readers.header import Header, Record
-from nimble_worker.batch.rows import Row, as_text, is_blank
+from nimble_worker.batch.readers.header import Header, Record, headings
+from nimble_worker.batch.readers.short_rows import Checked, with_footer_marked
+from nimble_worker.batch.rows import Reader, Row, is_blank
+from nimble_worker.core.errors import SettingsError
 
 
-class Grid:
+class Grid(Reader):
     """A column with no heading is kept if any row has something in it.
 
-    In a sheet, that goes for cells to the right of the header too. Delimited text gives `error_of`
-    instead, which says why a record's cells may have been cut in the wrong places.
+    In a sheet, that goes for cells to the right of the header too. Delimited text gives `check`
+    instead, which marks the records whose cells may have been cut in the wrong places.
     """
 
     def __init__(
         self,
+        file_name: str,
         records: Callable[[], Iterable[Record]],
         header: Header,
-        blank: object = None,
-        error_of: Callable[[Sequence[Any]], str | None] | None = None,
+        check: Callable[[Iterable[Checked]], Iterable[Checked]] | None = None,
+        *,
+        keep_short_rows: bool = False,
     ) -> None:
         self.header = header
-        self._records, self._blank, self._error_of = records, blank, error_of
-        self._names = column_names(header.cells)
+        self._file_name, self._records, self._check = file_name, records, check
+        self._keep_short_rows, self._blank = keep_short_rows, "" if check else None
+        self._names, self._headings = column_names(header.cells), headings(header.cells)
+        self.headed = list(zip(header.cells, self._names, strict=True))
         self._hidden = {index for index, cell in enumerate(header.cells) if is_blank(cell)}
 
     @property
@@ -32,18 +37,26 @@ class Grid:
         return [name for index, name in enumerate(self._names) if index not in self._hidden]
 
     def rows(self) -> Iterator[Row]:
+        rows: Iterable[Checked] = self._body()
+        if not self._keep_short_rows:
+            rows = with_footer_marked(rows, len(self.header.cells))
+        return map(self._row, self._check(rows) if self._check else rows)
+
+    def _body(self) -> Iterator[Checked]:
+        above = []
         for number, cells in self._records():
             if number > self.header.number:
-                yield self._row(number, cells)
+                yield Checked(number, cells, self._header_error(number, cells))
+            elif number < self.header.number and not all(map(is_blank, cells)):
+                above.append(number)
+        self.above_header = above
 
-    def _row(self, number: int, cells: Sequence[object]) -> Row:
-        names, error = self._names, self._error_of(cells) if self._error_of else None
-        if not self._error_of and not all(map(is_blank, cells[len(names) :])):
+    def _row(self, checked: Checked) -> Row:
+        names, (number, cells, error) = self._names, checked
+        if not self._check and not all(map(is_blank, cells[len(names) :])):
             for index in range(len(names), len(cells)):
                 names.append(unused(f"column_{index + 1}", names))
                 self._hidden.add(index)
-        if self._is_the_header(cells):
-            error = "repeats the header"
         named = dict(zip(names, [*cells, *[self._blank] * (len(names) - len(cells))], strict=False))
         for index in list(self._hidden):
             if is_blank(named[names[index]]):
@@ -52,12 +65,17 @@ class Grid:
                 self._hidden.remove(index)
         return Row(number, named, error)
 
-    def _is_the_header(self, cells: Sequence[object]) -> bool:
-        """As in exports joined end to end, each of which may begin with a byte order mark."""
-        header = self.header.cells
-        return (
-            len(cells) == len(header) > 1
-            and cells[1:] == header[1:]
-            and as_text(cells[0]).strip('\ufeff"') == as_text(header[0])
-            and not all(map(is_blank, cells))
-        )
+    def _header_error(self, number: int, cells: Sequence[object]) -> str | None:
+        """Exports joined end to end have a header each."""
+        if len(self._headings) < 2:
+            return None
+        if (found := headings(cells)) == self._headings:
+            return "repeats the header"
+        if self.header.is_like(self._headings, found):
+            row = "line" if self._check else "row"
+            raise SettingsError(
+                f"{self._file_name}, {row} {number}: a second header, which differs from that in {row} "
+                f"{self.header.number}; save each export as a file of its own, or give "
+                f"--header-row {number} to leave out what is above it"
+            )
+        return None

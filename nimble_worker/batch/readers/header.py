@@ -5,36 +5,51 @@ word as a value. Taking either for the header would lose rows, or classify the w
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from nimble_worker.batch.columns import column_names, folded
 from nimble_worker.batch.rows import as_text, is_blank
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.logs import log
 
 Record = tuple[int, Sequence[object]]
 
 _SAMPLE_RECORDS = 50
+_MAX_HEADING_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class Header:
-    """`found` counts the wanted columns in it. `alternative` is another row that is as likely to be it."""
+    """`found` counts the wanted columns in it, of which `key` is the first, as `headings` gives it.
+
+    `alternative` is another row that is as likely to be it.
+    """
 
     number: int
     cells: Sequence[object]
     found: int
     alternative: int | None = None
+    key: str | None = None
 
-    def confirmed(self, file_name: str, given_row: int | None) -> "Header":
+    def confirmed(self, file_name: str) -> "Header":
         if self.alternative:
             either = f"row {self.number} or row {self.alternative}"
             raise SettingsError(f"the header of {file_name} could be {either}; say which with --header-row")
-        if self.number > 1 and given_row is None:
-            log.info("found the header; --header-row names another", row=self.number)
         return self
+
+    def is_like(self, one: Mapping[int, str], other: Mapping[int, str]) -> bool:
+        """Whether both rows head the same kind of export: they share the key, and most other headings."""
+        if self.key not in other.values():
+            return False
+        ones, others = set(one.values()), set(other.values())
+        return self.key in ones and len(ones & others) > max(1, min(len(ones), len(others)) / 2)
+
+
+def headings(cells: Sequence[object]) -> dict[int, str]:
+    """By their places. Plainer than `folded`, as every row of a file goes through it."""
+    texts = (cell[:_MAX_HEADING_LENGTH] if isinstance(cell, str) else as_text(cell) for cell in cells)
+    return {at: name for at, text in enumerate(texts) if (name := text.strip('\ufeff" \t\r\n\xa0').lower())}
 
 
 class _Candidate:
@@ -42,7 +57,9 @@ class _Candidate:
         self.number, self.cells = record
         texts = [as_text(cell) for cell in self.cells]
         self.last_line = self.number + sum(text.count("\n") for text in texts)
-        self.texts = {at: text[:200].strip('\ufeff"') for at, text in enumerate(texts) if text.strip()}
+        self.texts = {
+            at: text[:_MAX_HEADING_LENGTH].strip('\ufeff"') for at, text in enumerate(texts) if text.strip()
+        }
         self.width = max(self.texts) + 1
         self.numbered = {index for index, text in self.texts.items() if _is_number_like(text.strip())}
         names = column_names([self.texts.get(index) for index in range(self.width)])
@@ -78,7 +95,7 @@ def sample_of(records: Iterable[Record], header_row: int | None) -> list[Record]
     return list(islice((record for record in filled if record[0] >= (header_row or 0)), _SAMPLE_RECORDS))
 
 
-def find_header(sample: Sequence[Record], header_row: int | None, wanted: Iterable[str]) -> Header | None:
+def find_header(sample: Sequence[Record], header_row: int | None, wanted: Sequence[str]) -> Header | None:
     """The first record that names the most wanted columns; without one, the first that is no title."""
     if header_row == 0:
         return Header(0, [None] * max((len(cells) for _, cells in sample), default=0), 0)
@@ -97,12 +114,21 @@ def find_header(sample: Sequence[Record], header_row: int | None, wanted: Iterab
     ]
     index = ranks.index(max(ranks))
     best, found = rows[index], ranks[index][0]
-    return Header(
-        best.number, best.cells, found, _alternative(best, rows[index + 1 :], usual) if found else None
+    by_name = {folded(heading): heading for heading in headings(best.cells).values()}
+    key = next((by_name[name] for name in map(folded, wanted) if name in by_name), None)
+    header = Header(best.number, best.cells, found, key=key)
+    # Of exports joined end to end, a later one may fit better, and the rows above it would be lost.
+    for row in rows[: max(0, index - 1)]:
+        if header.is_like(headings(best.cells), headings(row.cells)):
+            return replace(header, number=row.number, cells=row.cells)
+    return replace(
+        header, alternative=_alternative(best, rows[index + 1 :], usual, header) if found else None
     )
 
 
-def _alternative(best: _Candidate, below: Sequence[_Candidate], usual_width: int) -> int | None:
+def _alternative(
+    best: _Candidate, below: Sequence[_Candidate], usual_width: int, header: Header
+) -> int | None:
     """The row that may be the header, if `best` may be a title."""
     if best.heads_numbers(below):
         return None
@@ -110,6 +136,8 @@ def _alternative(best: _Candidate, below: Sequence[_Candidate], usual_width: int
     for index, row in enumerate(below):
         if row.width < usual_width or row.texts == best.texts:
             continue
+        if index and header.is_like(headings(best.cells), headings(row.cells)):
+            return None
         heads_numbers = row.heads_numbers(below[index + 1 :])
         lacks_the_column = index == 0 and is_narrow and heads_numbers and not row.is_prose
         if lacks_the_column or (row.found >= best.found and (heads_numbers or is_narrow)):

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nimble_worker.batch.columns import TEXT_COLUMN, folded, listed, quoted
+from nimble_worker.batch.columns import TEXT_COLUMN, quoted
 from nimble_worker.batch.input_file import InputFile
-from nimble_worker.batch.rows import Row
+from nimble_worker.batch.readers.json_rows import rows_in
+from nimble_worker.batch.rows import Reader, Row
 from nimble_worker.core.errors import SettingsError
 from nimble_worker.core.strict_json import MAX_DEPTH
 
-_SPACE = re.compile(r"\s*")
+# Files joined end to end have a byte order mark at each start.
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class _WithDuplicate(dict[str, Any]):
@@ -33,9 +35,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-class Records:
+class Records(Reader):
     def __init__(self, rows: Callable[[], Iterable[Row]], columns: Sequence[str] = ()) -> None:
-        self.rows, self.columns = rows, columns
+        self._rows, self.headed = rows, [(column, column) for column in columns]
+
+    def rows(self) -> Iterable[Row]:
+        return self._rows()
 
 
 def read_lines(file: InputFile, column: str) -> Iterator[Row]:
@@ -55,8 +60,7 @@ def read_json_lines(file: InputFile) -> Iterator[Row]:
             yield _row(number, record, may_be_deep=line.count("{") + line.count("[") > MAX_DEPTH)
 
 
-def read_json(file: InputFile, wanted: Sequence[str]) -> list[Row]:
-    """An array of rows, perhaps within objects; or objects one after another."""
+def read_json(file: InputFile, wanted: Sequence[str], path: str | None) -> list[Row]:
     with file.text(newline=None) as stream:
         text = stream.read().rstrip().removesuffix("\x1a")
     values, at = [], 0
@@ -69,7 +73,7 @@ def read_json(file: InputFile, wanted: Sequence[str]) -> list[Row]:
         raise SettingsError(
             f"{file.name} is not valid JSON{detail}; if it is another format, give --format"
         ) from None
-    records = _records_in(values[0], wanted, file.name) if len(values) == 1 else values
+    records = rows_in(values, wanted, path, file.name)
     return [_row(number, record) for number, record in enumerate(records, start=1)]
 
 
@@ -94,46 +98,11 @@ def _row(number: int, record: object, *, may_be_deep: bool = True) -> Row:
     return Row(number, record, error)
 
 
-def _records_in(document: object, wanted: Sequence[str], file_name: str) -> list[object]:
-    if isinstance(document, list):
-        return document
-    # The second is a labelled job, whose state may hold arrays of its own.
-    if not isinstance(document, dict) or {"state", "labels"} <= document.keys():
-        return [document]
-    keys = {folded(part) for name in wanted for part in (name, name.partition(".")[0])}
-    tables = list(_tables_in(document))
-    matching = [
-        rows for rows in tables if any(keys & set(map(folded, row)) for row in rows if isinstance(row, dict))
-    ]
-    if any(folded(key) in keys for key, value in document.items() if isinstance(value, str)):
-        matching.append([document])
-    if len(candidates := matching or tables) == 1:
-        return candidates[0]
-    values = list(document.values())
-    if len(values) == 1 and isinstance(values[0], list):
-        return values[0]
-    if candidates or (values and all(isinstance(value, dict | list) for value in values)):
-        raise SettingsError(
-            f"{file_name} is an object with the keys {listed(list(document))}, and its rows are "
-            "not in one plain place; save them as one array of objects, or as JSON Lines"
-        )
-    return [document]
-
-
 def _lines(file: InputFile) -> Iterator[tuple[int, str]]:
     with file.text(newline=None) as text:
         for number, line in enumerate(text, start=1):
             # Files joined end to end have a byte order mark at each start; old programs end with Ctrl-Z.
             yield number, line.removeprefix("\ufeff").removesuffix("\x1a").removesuffix("\n")
-
-
-def _tables_in(value: object, depth: int = 0) -> Iterator[list[object]]:
-    """The arrays of objects that lie in no other array."""
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        yield value
-    elif isinstance(value, dict) and depth < MAX_DEPTH:
-        for member in value.values():
-            yield from _tables_in(member, depth + 1)
 
 
 def _is_too_deep(value: object, depth: int = 0) -> bool:

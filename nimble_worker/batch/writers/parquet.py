@@ -41,8 +41,9 @@ def write(
     if isinstance(reader, Parquet):
         fields, batches = reader.schema, _original_batches(reader)
         if fields.names == list(names.values()):
-            # It tells pandas of the index, and of types that Arrow lacks.
-            metadata = {key: value for key, value in (fields.metadata or {}).items() if key == b"pandas"}
+            # They tell of an index, of types that Arrow lacks, and of the names of classes.
+            kept = (b"pandas", b"huggingface")
+            metadata = {key: value for key, value in (fields.metadata or {}).items() if key in kept}
     else:
         fields = _infer_fields(table)
         batches = _converted_batches(table, fields)

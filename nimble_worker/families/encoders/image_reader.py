@@ -15,6 +15,7 @@ _EXAMPLE_PNG = (
     "iVBORw0KGgoAAAANSUhEUgAAAAIAAAACCAIAAAD91JpzAAAAFklEQVR4"
     "2mO4oyEnt8CGQcTmxK87UQAg1AVlkhpC5wAAAABJRU5ErkJggg=="
 )
+_IN_A_FILE = "(for a file of rows, give --no-text)"
 
 
 class ImageReader:
@@ -47,7 +48,9 @@ class ImageReader:
 
 def _only_image(job: Job) -> Header:
     if not job.images:
-        raise InvalidJobError(("images",), "is missing; this model reads one image, and no text")
+        raise InvalidJobError(
+            ("images",), f"is missing; this model reads one image, and no text {_IN_A_FILE}"
+        )
     image, *others = job.images
     if others:
         raise InvalidJobError(
@@ -56,7 +59,7 @@ def _only_image(job: Job) -> Header:
     state = job.state.strip() if isinstance(job.state, str) else job.state
     if state and state != image.placeholder:
         raise InvalidJobError(
-            ("state",), "would be ignored, as this model reads no text; send the image alone"
+            ("state",), f"would be ignored, as this model reads no text; send the image alone {_IN_A_FILE}"
         )
     return read_headers([image])[0]
 
