@@ -40,10 +40,11 @@ class ChatJob:
         return result.model_copy(update={"warnings": (*result.warnings, *self.warnings)})
 
     def reply(self, result: Result) -> str:
-        """The assistant's message, as JSON text."""
+        """The assistant's message."""
         if self.schema is None:
             return self.with_warnings(result).to_json()
-        return json.dumps(self.schema.filled(result), separators=(",", ":"))
+        filled = self.schema.filled(result)
+        return str(filled) if self.schema.is_text else json.dumps(filled, separators=(",", ":"))
 
 
 @dataclass(frozen=True)

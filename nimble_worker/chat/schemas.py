@@ -18,6 +18,7 @@ from nimble_worker.core.answers import likeliest, probabilities_of
 from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.job import MAX_JOB_SIZE, NO_AND_YES, Kind, Option, Question
 from nimble_worker.core.job_schema import MAX_QUESTIONS
+from nimble_worker.core.own_questions import own_id
 from nimble_worker.core.result import Answer, Result
 
 _Fill = Callable[[Mapping[str, Answer]], Any]
@@ -30,10 +31,24 @@ _CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])")
 class SchemaQuestions:
     questions: tuple[Question, ...]
     _fill: _Fill
+    # Whether the reply is a bare string, and not JSON.
+    is_text: bool = False
 
     def filled(self, result: Result) -> Any:
         """A value that is valid under the schema, from the answers to `questions`."""
         return self._fill(result.answers)
+
+
+def choice_question(labels: object, location: Location, own: Sequence[Question] = ()) -> SchemaQuestions:
+    """The reply is one of `labels`. If they are the options of one of a model's `own`, that is asked."""
+    if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+        raise InvalidJobError(location, "must be a list of strings")
+    schema = schema_questions({"enum": labels}, location)
+    (asked,) = schema.questions
+    name = own_id(asked, own)
+    return SchemaQuestions(
+        (replace(asked, id=name),), lambda answers: schema._fill({asked.id: answers[name]}), is_text=True
+    )
 
 
 def schema_questions(schema: object, location: Location = ("schema",)) -> SchemaQuestions:

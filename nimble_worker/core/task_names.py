@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Sequence
 
 from nimble_worker.core.errors import InvalidJobError
+from nimble_worker.core.job import Question
 from nimble_worker.core.own_questions import named
 from nimble_worker.core.scorer import ModelInfo
 
@@ -21,6 +22,12 @@ def task_named(name: str | None, names: Collection[str], default: str | None) ->
         return default or next(iter(names))
     fault = "is missing, and no task is the default" if is_unnamed else f"{named([name])} is not a task here"
     raise InvalidJobError(("model",), f"{fault}; name one of {named(sorted(names), _MOST_NAMED)}")
+
+
+def own_questions_of(name: str | None, models: Sequence[ModelInfo]) -> tuple[Question, ...]:
+    """Those of the model that would answer. In a rollout a name is there twice, and the last is newest."""
+    found = [each for each in models if each.name == name] or [each for each in models if each.is_default]
+    return found[-1].questions if found else ()
 
 
 def fingerprint_id(tasks: Sequence[ModelInfo]) -> str:

@@ -3,10 +3,12 @@
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from starlette.responses import Response
 
 from nimble_worker.core.errors import NimbleError
+from nimble_worker.core.job import Question
 from nimble_worker.core.many_jobs import parse_jobs
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
@@ -41,7 +43,13 @@ def batch_call(body: Body) -> ManyCall:
 
 def decision_call(body: Body) -> Call:
     decision = Decision(parse_json(json_of(body)))
-    return Call(decision.job, lambda result: _response(decision.reply(result)), decision.explain)
+    call = Call(decision.job, lambda result: _response(decision.reply(result)), decision.explain)
+
+    def named(own: Sequence[Question]) -> Call:
+        decision.name_after(own)
+        return replace(call, job=decision.job)
+
+    return replace(call, named=named) if decision.has_unnamed else call
 
 
 def predict_call(body: Body, asked: Asked, task: str | None = None) -> ManyCall:

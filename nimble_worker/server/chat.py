@@ -5,13 +5,14 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
 from nimble_worker.chat.conversations import ChatJob, chat_job_from
-from nimble_worker.chat.schemas import SchemaQuestions, schema_questions
-from nimble_worker.core.errors import InvalidJobError
+from nimble_worker.chat.schemas import SchemaQuestions, choice_question, schema_questions
+from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.job import Question
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
@@ -23,13 +24,41 @@ from nimble_worker.server.jobs import Call
 
 def chat_call(body: Body, questions: Sequence[Question] | None) -> Call:
     request = ChatRequest.checked(parse_json(json_of(body)))
-    chat = chat_job_from(request.messages, schema=_schema(request.response_format), questions=questions)
+    call = _call(request, questions, ())
+    is_choice = request.guided_choice is not None or "choice" in (request.structured_outputs or ())
+    return replace(call, named=partial(_call, request, questions)) if is_choice else call
+
+
+def _call(request: ChatRequest, questions: Sequence[Question] | None, own: Sequence[Question]) -> Call:
+    chat = chat_job_from(request.messages, schema=_constraint(request, own), questions=questions)
     job = replace(chat.job.with_threshold(request.threshold), model=chat.job.model or request.model)
     if not request.stream:
         return Call(job, lambda result: _whole(chat, result), chat.explain)
     options = request.stream_options
     with_usage = isinstance(options, dict) and options.get("include_usage") is True
     return Call(job, lambda result: _streamed(chat, result, with_usage), chat.explain)
+
+
+def _constraint(request: ChatRequest, own: Sequence[Question]) -> SchemaQuestions | None:
+    """`response_format`, or one of vLLM's ways to say the same."""
+    schema = _schema(request.response_format)
+    given: dict[Location, object] = {
+        ("guided_choice",): request.guided_choice,
+        ("guided_json",): request.guided_json,
+        **{("structured_outputs", key): value for key, value in (request.structured_outputs or {}).items()},
+    }
+    for at, value in given.items():
+        if value is None:
+            continue
+        if schema is not None:
+            raise InvalidJobError(at, "is a second shape for the reply; give only one")
+        if at[-1] in ("guided_choice", "choice"):
+            schema = choice_question(value, at, own)
+        elif at[-1] in ("guided_json", "json"):
+            schema = schema_questions(parse_json(value, at) if isinstance(value, str) else value, at)
+        else:
+            raise InvalidJobError(at, "is not supported; give a choice, or a schema as json")
+    return schema
 
 
 def _schema(response_format: object) -> SchemaQuestions | None:

@@ -14,6 +14,7 @@ _NO_TOOLS = rule(not_, "are not supported; give the schema as response_format")
 _ONE_CHOICE = rule((None, 1).__contains__, "must be 1, as the same request always gets the same answer")
 _NO_LOGPROBS = rule(not_, "are not supported; the reply's nimble field has probabilities")
 _NO_IMAGES = rule(not_, "is not read here; put each image in a message, as an image_url part")
+_NO_GRAMMAR = rule(not_, "is not supported; give guided_choice, or a schema as response_format")
 _Undocumented = SkipJsonSchema[Any]
 
 
@@ -75,10 +76,15 @@ class ChatRequest(Document, json_schema_extra={"examples": [_EXAMPLE]}):
     logprobs: Annotated[_Undocumented, _NO_LOGPROBS] = None
     images: Annotated[_Undocumented, _NO_IMAGES] = None
     assets: Annotated[_Undocumented, _NO_IMAGES] = None
+    guided_regex: Annotated[_Undocumented, _NO_GRAMMAR] = None
+    guided_grammar: Annotated[_Undocumented, _NO_GRAMMAR] = None
+    guided_json: _Undocumented = None
+    structured_outputs: SkipJsonSchema[dict[str, Any] | None] = None
     model: str | None = None
     stream: StrictBool | None = None
     stream_options: _Undocumented = None
     threshold: SharedThreshold = None
-    # These two stay plain JSON, for the readers that Paddler's routes use too.
+    # These stay plain JSON, for the readers that Paddler's routes use too.
     messages: SkipValidation[Annotated[list[ChatMessage], Field(min_length=1)]]
+    guided_choice: SkipValidation[list[str] | None] = Field(None, description="The reply is one of these.")
     response_format: SkipValidation[SchemaFormat | ResultFormat | None] = None

@@ -13,9 +13,10 @@ from starlette.responses import Response
 
 from nimble_worker.aio import off_loop
 from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, UnavailableError
-from nimble_worker.core.job import Job, parse_job
+from nimble_worker.core.job import Job, Question, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, Scorer
+from nimble_worker.core.task_names import own_questions_of
 from nimble_worker.server.admission import queue_full
 from nimble_worker.server.bodies import (
     LARGE_BODY_BYTES,
@@ -44,6 +45,8 @@ class Call:
     job: Job
     encode: Callable[[Result], Response]
     explain: Callable[[InvalidJobError], InvalidJobError] = lambda refusal: refusal
+    # For a job with unnamed questions: from the model's own, the call to make in this one's place.
+    named: Callable[[Sequence[Question]], "Call"] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,9 @@ class Jobs:
         try:
             async with asyncio.timeout(self._deadline_seconds):
                 body, call = await self._decoded(body, share, decode)
+                if isinstance(call, Call) and call.named:
+                    own = own_questions_of(call.job.model, (await self.health()).models)
+                    call = await off_loop(partial(call.named, own), is_small=body.is_small)
                 jobs = [call.job] if isinstance(call, Call) else call.jobs
                 tally.open = len(jobs)
                 if self.scorer is None or self.queues is None:

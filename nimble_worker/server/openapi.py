@@ -23,7 +23,7 @@ _COMPONENT = "#/components/schemas/{model}"
 
 class ChatReply(BaseModel):
     role: Literal["assistant"]
-    content: str = Field(description="JSON: an object valid under the schema, or else the result.")
+    content: str = Field(description="JSON that fits the schema, a guided choice, or else the result.")
 
 
 class ChatChoice(BaseModel):

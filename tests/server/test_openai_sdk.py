@@ -112,7 +112,43 @@ def test_free_text_is_refused_by_its_property(api):
 def test_what_needs_generation_is_refused_and_not_ignored(api, asked):
     with pytest.raises(openai.UnprocessableEntityError) as caught:
         client(api).chat.completions.create(**saying(json.dumps(job())), **asked)
-    assert [caught.value.body["field"]] == list(asked)
+    assert [caught.value.body["field"]] == [caught.value.param] == list(asked)
+    assert caught.value.type == "invalid_request_error"
+
+
+def test_an_error_that_has_no_field_still_has_a_type(serve):
+    with pytest.raises(openai.AuthenticationError) as caught:
+        client(serve(api_key="secret")).chat.completions.create(**saying("hello"))
+    assert (caught.value.type, caught.value.body["param"]) == ("authentication_error", None)
+
+
+@pytest.mark.parametrize("questions", [None, "sentiment"])
+def test_a_guided_reply_is_exactly_a_choice_or_fits_its_schema(serve, questions):
+    chat = client(serve(questions=questions)).chat.completions
+    schema = {"properties": {"glad": {"type": "boolean"}}}
+    for guide, content in [
+        ({"guided_choice": ["happy", "sad"]}, "sad"),
+        ({"structured_outputs": {"choice": ["happy", 'so "so"'], "regex": None}}, 'so "so"'),
+        ({"guided_json": json.dumps(schema)}, '{"glad":true}'),
+        ({"structured_outputs": {"json": schema}}, '{"glad":true}'),
+    ]:
+        assert chat.create(**saying("hello"), extra_body=guide).choices[0].message.content == content
+
+
+@pytest.mark.parametrize(
+    ("guide", "param"),
+    [
+        ({"guided_choice": "happy"}, "guided_choice"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_choice": ["a", "b"], "guided_json": {"type": "boolean"}}, "guided_json"),
+        ({"guided_regex": "a|b"}, "guided_regex"),
+        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
+    ],
+)
+def test_a_guide_that_cannot_be_followed_is_refused_by_name(api, guide, param):
+    with pytest.raises(openai.UnprocessableEntityError) as caught:
+        client(api).chat.completions.create(**saying("hello"), extra_body=guide)
+    assert caught.value.param == param
 
 
 def test_the_sdk_lists_the_model(api):
