@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from nimble_worker.core.result import ChoiceAnswer, Fingerprint, NoulAnswer, Result, ScoreAnswer
     from nimble_worker.fleet.clients import AsyncFleetClassifier, FleetClassifier
+    from nimble_worker.http_client import HttpClassifier
     from nimble_worker.worker.classifier import Classifier
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Fingerprint",
     "FingerprintMismatchError",
     "FleetClassifier",
+    "HttpClassifier",
     "InvalidJobError",
     "ModelError",
     "NimbleError",
@@ -52,6 +54,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "Classifier":
             home = "worker.classifier"
+        elif name == "HttpClassifier":
+            home = "http_client"
         elif name.endswith("FleetClassifier"):
             home = "fleet.clients"
         else:

@@ -25,12 +25,14 @@ NimbleError
 """
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Location = Sequence[str | int]
 
 _LONGEST_KEY_SHOWN = 48
+_PATH_STEP = re.compile(r'\[(\d{1,9})\]|\[("(?:[ !#-[\]-\x7f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*")\]|([^.\[]+)')
 
 
 class NimbleError(Exception):
@@ -166,6 +168,26 @@ class CorruptModelError(ModelError):
 
 class HungError(ModelError):
     """A thread is stuck, and still has whatever memory it took."""
+
+
+def error_from(document: Mapping[str, Any]) -> NimbleError:
+    """The reverse of `to_document`, from what is under its "error": the same class with the same words."""
+    code, message = document["code"], document["message"]
+    if isinstance(field := document.get("field"), str):
+        kinds = (InvalidJsonError, PromptTooLongError, QuarantinedError)
+        of_job = {kind.code: kind for kind in kinds}.get(code, InvalidJobError)
+        steps = [] if field == "job" else _PATH_STEP.findall(field)
+        location = [name or (int(index) if index else json.loads(quoted)) for index, quoted, name in steps]
+        return of_job(tuple(location), message.removeprefix(f"{field}: "))
+    retryable = document.get("retryable") is True
+    if code == ScoringError.code:
+        return ScoringError(message, retryable=retryable)
+    others = (DeadlineError, UnavailableError, OverloadedError, FingerprintMismatchError, DeviceError)
+    if known := {kind.code: kind for kind in others}.get(code):
+        return known(message)
+    error = ModelError(message) if code.startswith("model_") else NimbleError(message)
+    error.code, error.retryable = code, retryable
+    return error
 
 
 def _path_step(step: str | int) -> str:

@@ -1,6 +1,7 @@
 """Many texts with the same questions, as a job for each."""
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import not_
 from typing import Annotated, Any
@@ -15,6 +16,8 @@ from nimble_worker.core.strict_json import parse_unchecked, plain_json
 from nimble_worker.core.validation import Document, must_be, rule
 
 MAX_TEXTS = 1024
+# What a client puts in a request: few enough for a slow model's deadline, and for any proxy.
+_BATCH_TEXTS, _BATCH_SIZE = 64, 2**17
 
 _OfOneJob = SkipJsonSchema[Annotated[Any, rule(not_, "belongs to a single job; here, give only states")]]
 _States = Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS)]
@@ -47,13 +50,33 @@ def parse_jobs(text: bytes) -> list[Job | InvalidJobError]:
     check_count(len(states), ("states",))
     first = job_from(shared | {"state": "unread"})
     # Every answer repeats its question's labels, so this bounds the reply.
-    if len(states) > (most := most_texts(first)):
+    if len(states) > (most := _most_texts(first)):
         raise InvalidJobError(
             ("states",),
             f"has {len(states)} texts, and {most} can share these questions: "
             f"repeated for each, the limit is {MAX_JOB_SIZE} characters",
         )
-    return [_with_state(first, state) for state in states]
+    return [with_state(first, state) for state in states]
+
+
+def document_of(jobs: Sequence[Job]) -> dict[str, Any]:
+    """Of jobs that differ only in their states."""
+    shared = {key: value for key, value in jobs[0].to_document().items() if key != "state"}
+    return shared | {"states": [job.state for job in jobs]}
+
+
+def batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    most = min(_BATCH_TEXTS, _most_texts(jobs[0])) if jobs else 0
+    batch: list[Job] = []
+    size = 0
+    for job in jobs:
+        if batch and (len(batch) >= most or size + _size(job.state) > _BATCH_SIZE):
+            yield batch
+            batch, size = [], 0
+        batch.append(job)
+        size += _size(job.state)
+    if batch:
+        yield batch
 
 
 def check_count(texts: int, at: Location) -> None:
@@ -61,11 +84,11 @@ def check_count(texts: int, at: Location) -> None:
         raise InvalidJobError(at, f"has {texts} texts; a request takes 1 to {MAX_TEXTS}")
 
 
-def most_texts(job: Job) -> int:
-    return MAX_JOB_SIZE // _size(documents_of(job.questions))
+def _most_texts(job: Job) -> int:
+    return max(1, MAX_JOB_SIZE // _size(documents_of(job.questions)))
 
 
-def _with_state(job: Job, state: object) -> Job | InvalidJobError:
+def with_state(job: Job, state: object) -> Job | InvalidJobError:
     try:
         checked = job_from({"state": state}).state
         check_size(_size(checked), ("state",))

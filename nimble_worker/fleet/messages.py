@@ -21,7 +21,6 @@ from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import PIN_KEY
 from nimble_worker.paddler.terms import AvoidedError, Terms
 
-_FIELD_STEP = re.compile(r'\[(\d+|"(?:[^"\\]|\\.)*")\]|([^.\[]+)')
 # Paddler's 50 MiB, less room for the frame around the request.
 _MAX_REQUEST_BYTES = 50 * 2**20 - 1024
 _BEFORE_THE_JOB = len(b'{"ContinueFromRawPrompt":{"max_tokens":1,"raw_prompt":"')
@@ -31,9 +30,6 @@ _DECLINES = tuple(
 _WORKER_ID = re.compile("[0-9a-f]{16}")
 # The first release's workers tell these from other failures only by their words.
 _WAS_OVERDUE, _WAS_NAN = "the run was stopped after", "the model gave a NaN"
-_JOB_ERRORS = {
-    kind.code: kind for kind in (InvalidJobError, errors.InvalidJsonError, errors.PromptTooLongError)
-}
 
 
 @dataclass(frozen=True)
@@ -173,23 +169,11 @@ def _worker_failure(code: str, message: str, document: dict[str, Any], job: Enco
             return Failure(Cause.OVERDUE, errors.OverdueError(message), worker)
         case errors.ScoringError.code:
             error = errors.ScoringError(message, retryable=retryable or message.startswith(_WAS_NAN))
-        case _ if isinstance(field := document.get("field"), str):
-            kind = _JOB_ERRORS.get(code, InvalidJobError)
-            error = kind(
-                job.image_locations.get(field) or _location_of(field), message.removeprefix(f"{field}: ")
-            )
-        case errors.DeviceError.code:
-            error = errors.DeviceError(message)
         case _:
-            error = errors.ModelError(message) if code.startswith("model_") else NimbleError(message)
-            error.code, error.retryable = code, retryable
+            error = errors.error_from(document)
+            if isinstance(error, InvalidJobError) and (at := job.image_locations.get(document["field"])):
+                error = type(error)(at, error.reason)
     return Failure(Cause.FAULT if error.retryable else Cause.REFUSED, error, worker)
-
-
-def _location_of(field: str) -> list[str | int]:
-    """The reverse of `InvalidJobError.field`."""
-    steps = [] if field == "job" else _FIELD_STEP.findall(field)
-    return [name or _json_or_none(bracketed) for bracketed, name in steps]
 
 
 def _unusable(reason: str) -> Failure:

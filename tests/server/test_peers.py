@@ -11,7 +11,7 @@ import openai
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
-from nimble_worker import Classifier
+from nimble_worker import Classifier, HttpClassifier
 from nimble_worker.core.errors import DeadlineError, OverloadedError, ScoringError, UnavailableError
 from nimble_worker.core.job import Truncation
 from nimble_worker.server.bodies import MAX_BODY_BYTES
@@ -94,6 +94,12 @@ def check_every_peer_on_the_catalogue(url, reference):
     assert [(each.value, each.probability) for each in answer.probabilities] == ranked(team)[::-1]
     asked = {"type": "predicate", "name": "angry", "instructions": MOOD["angry"]["instructions"]}
     assert decide(url, model="mood", questions=[asked]).answers[0].probability == mood["angry"].noul
+    unnamed = [{"type": "predicate", "instructions": "Money back?"}, choices("billing", "shipping")]
+    refund, chosen = decide(url, model="routing", questions=unnamed).answers
+    assert (refund.name, refund.probability, chosen.choice) == (None, routing["refund"].noul, "billing")
+    chat = {"model": "routing", "messages": [{"role": "user", "content": TEXT}]}
+    guided = post(f"{url}/v1/chat/completions", chat | {"guided_choice": ["shipping", "billing"]})
+    assert guided.json()["choices"][0]["message"]["content"] == "billing"
     angry, tone = decide(url, model="mood", questions=[]).answers
     assert (angry.name, angry.probability, tone.choice) == ("angry", mood["angry"].noul, mood["tone"].choice)
     with pytest.raises(openai.BadRequestError, match="worded otherwise") as refused:
@@ -113,6 +119,11 @@ def check_every_peer_on_the_catalogue(url, reference):
     reply = post(f"{url}/classify?question=team", {"model": "routing", "input": [TEXT, OTHER]}).json()
     assert reply["data"][0] == {"index": 0, "label": "billing", "probs": [*team.values()], "num_classes": 2}
     assert (reply["model"], reply["data"][1]["label"]) == ("routing", "shipping")
+
+    with HttpClassifier(url) as client:
+        assert client.classify(TEXT, task="mood") == reference.classify(TEXT, task="mood")
+        many = client.classify_many([TEXT, OTHER] * 40, task="routing")
+        assert many == [reference.classify(text, task="routing") for text in (TEXT, OTHER)] * 40
 
 
 def test_every_peer_gets_the_bits_of_trained_and_packed_tasks(tasks):
@@ -138,6 +149,7 @@ def test_a_plain_classifier_gives_its_classes_in_each_peers_shape(tmp_path):
         assert predict(api.url, top_k=2, function_to_apply="none") == ranked(first.logits)[:2]
         for inputs, expected in [(TEXT, rows[0]), ([TEXT], rows[0]), ([[TEXT], [OTHER]], rows)]:
             assert api.http.post("/predict", json={"inputs": inputs}).json() == expected
+        assert decide(api.url, questions=[choices(*LABELS)]).answers[0].confidence == first.confidence
         raw = api.http.post("/predict", json={"inputs": TEXT, "raw_scores": True}).json()
         assert {each["label"]: each["score"] for each in raw} == first.logits
 
