@@ -1,11 +1,12 @@
 """Chooses how a run's rows are written."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
 from nimble_worker.batch.columns import quoted
 from nimble_worker.batch.row_jobs import RowJobs
-from nimble_worker.batch.row_results import RowResult, flat_columns, output_names
+from nimble_worker.batch.row_results import Flat, RowResult, flat_columns, output_names
 from nimble_worker.batch.table import BINARY_FORMATS, Table, require_library
 from nimble_worker.batch.writers.lines import Delimited, Journal, JsonLines
 from nimble_worker.core.errors import SettingsError
@@ -73,6 +74,20 @@ class OutputFormat:
         else:
             from nimble_worker.batch.writers.parquet import write
         write(file, self._jobs.table, self.lines.names, self._added, map(Journal.read_record, journal))
+
+    def read_built(self, source: IO[bytes]) -> Iterator[Flat]:
+        if self.name == "xlsx":
+            from nimble_worker.batch.patchers.excel import read
+        else:
+            from nimble_worker.batch.patchers.parquet import read
+        return read(source, self._added)
+
+    def patch_built(self, source: IO[bytes], file: IO[bytes], results: Mapping[int, RowResult]) -> None:
+        if self.name == "xlsx":
+            from nimble_worker.batch.patchers.excel import patch
+        else:
+            from nimble_worker.batch.patchers.parquet import patch
+        patch(source, file, self._added, {place: result.flat() for place, result in results.items()})
 
 
 def _is_from_a_spreadsheet(table: Table) -> bool:

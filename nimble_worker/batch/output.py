@@ -1,12 +1,15 @@
 """Where a run's rows go: a stream, or a file that holds each exactly once.
 
 Nothing records progress but the rows themselves, so there is no second write to be killed before.
-Excel and Parquet rows go to a journal, whose removal is what marks the output as finished.
+Excel and Parquet rows go to a journal, whose removal is what marks the output as finished. Rows that
+are tried again replace their errors in a copy of the finished output, which then takes its place.
 """
 
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal
@@ -20,8 +23,10 @@ from nimble_worker.batch.row_results import Flat, RowResult, Summary
 from nimble_worker.batch.rows import Row
 from nimble_worker.batch.sidecar import START_AGAIN, Sidecar, Work
 from nimble_worker.core.errors import NimbleError, SettingsError
+from nimble_worker.core.job import Job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import ModelInfo
+from nimble_worker.fleet.quarantine import LOSSES, QUARANTINE_SECONDS
 
 # None refuses.
 OnExisting = Literal["resume", "overwrite"] | None
@@ -39,6 +44,8 @@ class Output:
     # The run that this one goes on with.
     earlier: Sidecar | None = None
     was_finished = can_resume = is_terminal = False
+    # The places, from 0, of the earlier run's rows whose errors may not come again.
+    to_retry: Collection[int] = ()
 
     def __init__(self, jobs: RowJobs, format: OutputFormat) -> None:
         self.jobs = jobs
@@ -57,6 +64,10 @@ class Output:
 
     def finish(self) -> None:
         pass
+
+    def replace(self, results: Mapping[int, RowResult]) -> None:
+        """Of rows in `to_retry`, after `finish`."""
+        raise NotImplementedError
 
     def _use(self, format: OutputFormat) -> None:
         self._format, self._lines, self.summary = format, format.lines, Summary(format.questions)
@@ -134,6 +145,29 @@ class FileOutput(Output):
                     self._format.build(file, journal)
                 self._journal.unlink()
 
+    def replace(self, results: Mapping[int, RowResult]) -> None:
+        with self._writing(), atomic_write(self._path, self._draft) as file, self._path.open("rb") as old:
+            shutil.copymode(self._path, self._draft)
+            if self._format.is_built_at_the_end:
+                self._format.patch_built(old, file, results)
+            else:
+                self._patch_lines(old, file, results)
+        self._use(self._format)
+        self._read_rows(self._path)
+
+    def _patch_lines(self, old: IO[bytes], file: IO[bytes], results: Mapping[int, RowResult]) -> None:
+        file.write(old.read(len(self._lines.header)))
+        for place, row in enumerate(self.jobs.table.rows()):
+            file.write(old.read(len(self._lines.prefix(row))))
+            start = old.tell()
+            self._lines.read_suffix(old)
+            if result := results.get(place):
+                file.write(self._lines.suffix(result, result.flat()))
+            else:
+                size = old.tell() - start
+                old.seek(start)
+                file.write(old.read(size))
+
     def _lock(self, path: Path) -> None:
         if not path.parent.is_dir():
             raise SettingsError(f"--output: there is no folder {path.parent}")
@@ -157,21 +191,37 @@ class FileOutput(Output):
         self._use(self._format.for_model(self.earlier.info))
         if not self._rows_path.exists():
             self.was_finished = True
+            self._read_rows(self._path)
             return
-        with self._rows_path.open("rb") as rows:
-            try:
-                for flat in self._written(rows):
-                    self.summary.add(flat)
-            except (ValueError, KeyError):
-                raise SettingsError(
-                    f"cannot resume: {self._rows_path} was changed by something else, "
-                    f"after its first {self.summary.rows} rows; {START_AGAIN}"
-                ) from None
+        self._read_rows(self._rows_path)
         is_whole = self._size == self._rows_path.stat().st_size >= len(self._lines.header)
         has_all = is_whole and self.summary.rows == self.jobs.table.total
         self.was_finished = has_all and not self._format.is_built_at_the_end
 
-    def _written(self, rows: IO[bytes]) -> Iterator[Flat]:
+    def _read_rows(self, path: Path) -> None:
+        # A quarantine outlasts its run, or each resume would cost two more workers.
+        is_recent = time.time() - path.stat().st_mtime < QUARANTINE_SECONDS
+        self.to_retry = to_retry = set[int]()
+        with path.open("rb") as rows:
+            try:
+                for row, flat in (self._written if path == self._rows_path else self._built)(rows):
+                    error = flat.get("error")
+                    if error and not (is_recent and LOSSES in error) and isinstance(self.jobs.job(row), Job):
+                        to_retry.add(self.summary.rows)
+                    self.summary.add(flat)
+            except (ValueError, KeyError):
+                raise SettingsError(
+                    f"cannot resume: {path} was changed by something else, "
+                    f"after its first {self.summary.rows} rows; {START_AGAIN}"
+                ) from None
+
+    def _built(self, file: IO[bytes]) -> Iterator[tuple[Row, Flat]]:
+        for row, flat in zip(self.jobs.table.rows(), self._format.read_built(file), strict=True):
+            if (error := flat.get("error")) and not str(error).startswith(f"row {row.number}: "):
+                raise ValueError("another row's error")
+            yield row, flat
+
+    def _written(self, rows: IO[bytes]) -> Iterator[tuple[Row, Flat]]:
         """The results of the whole records. Raises ValueError for anything but a cut one after them."""
         if not _comes_next(rows, self._lines.header):
             return
@@ -182,7 +232,7 @@ class FileOutput(Output):
             if (flat := self._lines.read_suffix(rows)) is None:
                 return
             self._size = rows.tell()
-            yield flat
+            yield row, flat
         if rows.read(1):
             raise ValueError("more than the input's rows")
 

@@ -10,8 +10,11 @@ from pathlib import Path
 from nimble_worker.batch.formats import OutputFormat, format_name
 from nimble_worker.batch.output import FileOutput, OnExisting, Output, StreamOutput
 from nimble_worker.batch.row_jobs import RowJobs
+from nimble_worker.batch.row_results import RowResult
 from nimble_worker.batch.scoring import model_of, score_in_order
-from nimble_worker.core.errors import SettingsError
+from nimble_worker.core.errors import QuarantinedError, SettingsError
+from nimble_worker.core.logs import log
+from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Scorer
 from nimble_worker.core.text_files import user_path
 
@@ -51,3 +54,22 @@ def fill(output: Output, scorer: Scorer, on_row: Callable[[], None] = lambda: No
         for row, outcome in outcomes:
             output.write(row, outcome)
             on_row()
+
+
+def retry_errors(output: Output, scorer: Scorer) -> int:
+    """On a finished output. Returns how many rows were answered; a stop keeps those so far."""
+    if not output.to_retry:
+        return 0
+    log.info("trying the rows that failed again", rows=len(output.to_retry))
+    rows = ((place, row) for place, row in enumerate(output.jobs.table.rows()) if place in output.to_retry)
+    jobs = (((place, row.number), output.jobs.job(row)) for place, row in rows)
+    results: dict[int, RowResult] = {}
+    try:
+        with closing(rows), closing(score_in_order(scorer, jobs)) as outcomes:
+            for (place, number), outcome in outcomes:
+                if isinstance(outcome, Result | QuarantinedError):
+                    results[place] = RowResult.of(number, outcome)
+    finally:
+        if results:
+            output.replace(results)
+    return sum(not result.error for result in results.values())

@@ -11,7 +11,14 @@ from typing import TypeVar
 from nimble_worker.aio import LoopThread
 from nimble_worker.checkpoints.files import OnProgress, ignore_progress
 from nimble_worker.core.blocking import wait_for
-from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, ScoringError
+from nimble_worker.core.errors import (
+    DeadlineError,
+    InvalidJobError,
+    NimbleError,
+    OverdueError,
+    ScoringError,
+    UnavailableError,
+)
 from nimble_worker.core.job import Job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import ModelInfo, Scorer
@@ -123,5 +130,12 @@ async def _outcome_of(scorer: Scorer, job: Job | NimbleError, tries: int = 0) ->
     except _ROW_ERRORS as error:
         if not error.retryable or tries == len(_PAUSES):
             return error
+        failure = error
     await asyncio.sleep(_PAUSES[tries])
-    return await _outcome_of(scorer, job, tries + 1)
+    try:
+        return await _outcome_of(scorer, job, tries + 1)
+    except UnavailableError:
+        if isinstance(failure, OverdueError):
+            # It has hung the model. Without its error in the output, no resumed run would get past it.
+            return failure
+        raise

@@ -41,7 +41,7 @@ def batch(
         "FILE", ".jsonl, .csv, .tsv, .xlsx or .parquet. Default: standard output.", "--output", "-o"
     ),
     output_format: str | None = flag("FORMAT", "One of those. Default: the output's ending, or jsonl."),
-    resume: bool = switch("--resume", "Continue the output, if it exists."),
+    resume: bool = switch("--resume", "Continue the output, if it exists, and try its failed rows again."),
     overwrite: bool = switch("--overwrite", "Replace the output, if it exists."),
     logits: bool = switch("--logits", "Add each option's raw logit to JSON Lines."),
 ) -> None:
@@ -72,10 +72,9 @@ def batch(
                 if isinstance(stop, KeyboardInterrupt):
                     raise typer.Exit(INTERRUPTED) from None
                 raise
-    if output.summary.rows or not output.was_finished:
-        print_summary(output.summary, table.blank, table.above_header, ranked=not question_set)
+    print_summary(output.summary, table.blank, table.above_header, ranked=not question_set)
     print(footer, file=sys.stderr)
-    if output.summary.errors and not output.was_finished:
+    if output.summary.errors:
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
@@ -95,14 +94,14 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
     import gc
     import time
 
-    from nimble_worker.batch.run import fill
+    from nimble_worker.batch.run import fill, retry_errors
     from nimble_worker.batch.scoring import model_of, open_scorer
     from nimble_worker.batch.sidecar import START_AGAIN
     from nimble_worker.cli.progress import loading_progress, row_progress
     from nimble_worker.cli.terminal import printable
 
     finished = "the output is complete already; nothing was done"
-    if output.was_finished and settings.balancer:
+    if output.was_finished and settings.balancer and not output.to_retry:
         return finished
     pin, kept = output.earlier.fingerprint.id if output.earlier else None, output.summary.rows
     if output.earlier:
@@ -125,9 +124,14 @@ def _run(settings: "Settings", output: "Output", max_wait: float | None) -> str:
         with row_progress(output.jobs.table.total, kept, shown=not output.is_terminal) as advance:
             fill(output, scorer, advance)
         rate = (output.summary.rows - kept) / (time.perf_counter() - started)
+        output.finish()
+        failed, answered = len(output.to_retry), retry_errors(output, scorer)
+    retried = f"{answered:,} of the {failed:,} rows that were tried again now have answers"
     if output.was_finished:
-        return finished
-    output.finish()
+        return retried if failed else finished
     resumed = f", after {kept:,} from an earlier run" if kept else ""
     speed = f"{rate:,.{2 if rate < 10 else 1}f} rows a second"
-    return f"{printable(model.name)}, fingerprint {model.fingerprint.id}, {speed}{resumed}"
+    return (
+        f"{printable(model.name)}, fingerprint {model.fingerprint.id}, {speed}{resumed}"
+        + f"; {retried}" * bool(failed)
+    )

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from nimble_worker.batch.run import fill, open_output
 from nimble_worker.batch.scoring import score_in_order
 from nimble_worker.batch.table import open_table
 from nimble_worker.core.blocking import wait_for
+from nimble_worker.core.errors import OverdueError, QuarantinedError, ScoringError, UnavailableError
 from nimble_worker.core.job import Job
 from nimble_worker.core.question_sets import load_questions
 from tests.batch.rig import HEADER, QUESTIONS, TICKETS, InstantScorer, as_csv
@@ -75,7 +77,7 @@ def test_a_kill_between_any_two_writes_resumes_to_the_unbroken_output(batch, nam
     assert len(states) >= 8
     for state in states:
         restore(state)
-        assert batch("in.csv", "-o", name, "--resume").status in (0, 3)
+        assert batch("in.csv", "-o", name, "--resume").status == 3
         assert (content_of(name), sorted(files())) == (unbroken, [name, f"{name}.resume"])
 
 
@@ -135,11 +137,101 @@ def test_ctrl_c_keeps_the_rows_and_they_are_not_scored_again(batch, name, monkey
 
 
 @ALL_FORMATS
-def test_resuming_a_finished_output_does_nothing_and_succeeds(batch, name):
+def test_resuming_a_finished_output_does_nothing_and_tells_of_its_error_row(batch, name):
     batch("in.csv", "-o", name)
     before, written_at, scored = files(), Path(name).stat().st_mtime_ns, len(batch.scorer.jobs)
-    assert batch("in.csv", "-o", name, "--resume").status == 0
+    assert batch("in.csv", "-o", name, "--resume").status == 3
     assert (files(), Path(name).stat().st_mtime_ns, len(batch.scorer.jobs)) == (before, written_at, scored)
+
+
+def fail_on(batch, *texts):
+    batch.scorer.faults = {text: ScoringError("the model gave a NaN") for text in texts}
+    batch.scorer.jobs.clear()
+
+
+def scored(batch):
+    return [job.state for job in batch.scorer.jobs]
+
+
+@ALL_FORMATS
+def test_a_resume_scores_the_failed_rows_alone_and_ends_with_the_unbroken_output(batch, name):
+    texts = ["charged", "=first", "a,\n_x0041_\x01", "second", "third"]
+    Path("in.csv").write_text(as_csv([["text"], *([text] for text in texts)]))
+    batch("in.csv", "-o", name)
+    unbroken = content_of(name)
+    fail_on(batch, "=first", "second", "third")
+    assert batch("in.csv", "-o", name, "--overwrite").status == 3
+    Path(name).chmod(0o600)
+
+    fail_on(batch, "second")
+    partly = batch("in.csv", "-o", name, "--resume")
+    assert (partly.status, scored(batch)) == (3, ["=first", "second", "third"])
+    assert "4 rows answered, 1 failed" in partly.stderr
+
+    fail_on(batch)
+    assert (batch("in.csv", "-o", name, "--resume").status, scored(batch)) == (0, ["second"])
+    assert (content_of(name), Path(name).stat().st_mode & 0o777) == (unbroken, 0o600)
+
+
+@ALL_FORMATS
+def test_a_kill_while_failed_rows_are_finished_resumes_to_the_unbroken_output(batch, name):
+    batch("in.csv", "-o", name)
+    unbroken = content_of(name)
+    batch.scorer.faults = {TICKETS[0][1]: ScoringError("a NaN"), "Größe": UnavailableError("no device")}
+    assert batch("in.csv", "-o", name, "--overwrite").status == 1
+    with every_state_on_disk() as states:
+        batch("in.csv", "-o", name, "--resume")
+    for state in states:
+        restore(state)
+        assert batch("in.csv", "-o", name, "--resume").status == 3
+        assert content_of(name) == unbroken
+
+
+def test_a_stop_among_the_failed_rows_keeps_those_that_were_finished(batch):
+    fail_on(batch, TICKETS[0][1], "Größe")
+    batch("in.csv", "-o", "out.csv")
+    batch.scorer.faults["Größe"] = UnavailableError("no device")
+    assert batch("in.csv", "-o", "out.csv", "--resume").status == 1
+    fail_on(batch)
+    batch("in.csv", "-o", "out.csv", "--resume")
+    assert scored(batch) == ["Größe"]
+
+
+def test_a_quarantined_row_is_tried_again_only_after_ten_minutes(batch):
+    # In the first release's words.
+    batch.scorer.faults["Größe"] = QuarantinedError((), "was on 3 workers when they died, and is refused")
+    batch("in.csv", "-o", "out.csv")
+    for age, expected in ((590, []), (610, ["Größe"])):
+        fail_on(batch)
+        os.utime("out.csv", (time.time() - age,) * 2)
+        batch("in.csv", "-o", "out.csv", "--resume")
+        assert scored(batch) == expected
+
+
+def test_a_workbook_keeps_its_owners_notes_and_is_refused_once_its_rows_have_moved(batch):
+    fail_on(batch, "Größe")
+    batch("in.csv", "-o", "out.xlsx")
+    book = openpyxl.load_workbook("out.xlsx")
+    book.active.insert_cols(1)
+    book.active["A2"] = "a note"
+    book.save("out.xlsx")
+    assert "3 rows answered" in batch("in.csv", "-o", "out.xlsx", "--resume").stderr
+    assert content_of("out.xlsx")[1][:2] == ("a note", "007")
+
+    book.active.move_range("A5:Z5", rows=-3)
+    book.save("out.xlsx")
+    assert "changed by something else" in batch("in.csv", "-o", "out.xlsx", "--resume").stderr
+
+
+def test_a_row_that_hangs_the_model_gets_its_error_so_that_a_resume_passes_it():
+    failures = [OverdueError("too long"), UnavailableError("a run hung")]
+
+    class Hanging(InstantScorer):
+        async def score(self, job):
+            raise failures.pop(0)
+
+    ((_, outcome),) = score_in_order(Hanging(), [(1, Job("row", ()))])
+    assert (type(outcome), failures) == (OverdueError, [])
 
 
 def edit(name, old, new):

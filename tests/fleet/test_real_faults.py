@@ -118,8 +118,16 @@ def test_a_row_that_kills_workers_takes_two_also_after_a_resume(balancer, start_
     balancer.await_slots(12)
 
     for _ in range(2):
-        assert batch(["slow", "poison", "row"])[1] == [None, "job_quarantined", None]
+        assert batch(["slow", "poison", "row"]) == (3, [None, "job_quarantined", None])
     assert [worker.poll() for worker in workers].count(None) == 1
+
+
+def test_a_resume_finishes_the_rows_that_every_worker_failed(balancer, start_worker, batch):
+    worker, texts = start_worker(balancer, make_pipeline=Faulty, decline_hold=0.01), ["row", "nan", "last"]
+    assert batch(texts) == (3, [None, "scoring_failed", None])
+    worker.pipeline.is_faulty = False
+    assert batch(texts) == (0, [None] * 3)
+    assert worker.pipeline.started.count("row") == 1
 
 
 def test_a_fast_task_is_answered_while_a_slow_one_has_more_jobs_than_any_limit(

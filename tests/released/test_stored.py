@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import openpyxl
 import pyarrow.parquet
@@ -125,8 +126,46 @@ def test_a_half_done_batch_goes_on_from_its_last_row(restore, name):
 @pytest.mark.parametrize("name", stored.OUTPUTS)
 def test_a_finished_batch_is_left_as_it_is(restore, name):
     output = restore("finished", name)
-    run(*stored.BATCH, "--output", name, "--resume")
+    run(*stored.BATCH, "--output", name, "--resume", status=SOME_ROWS_FAILED)
     assert output.read_bytes() == (FIXTURES / "batch" / "finished" / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", stored.OUTPUTS)
+def test_a_finished_batch_gets_the_answer_that_a_device_fault_cost_it(restore, name):
+    output, error = restore("finished", name), "the run failed on the device: out of memory"
+    released = rows_of(output)
+    fail_last_row(output, len(Path("tickets.csv").read_bytes().splitlines()), error)
+    assert error in str(rows_of(output)[-1]["error"])
+
+    run(*stored.BATCH, "--output", name, "--resume", status=SOME_ROWS_FAILED)
+    rows = rows_of(output)
+    assert (rows[:-1], rows[-1].get("error") or None) == (released[:-1], None)
+    assert losses(released, rows, tolerance=TOLERANCE) == []
+
+
+def fail_last_row(path, number, message):
+    """As the release writes a failed row, after the input's two columns."""
+    error = f"row {number}: {message}"
+    if path.suffix == ".parquet":
+        table = pyarrow.parquet.read_table(path)
+        *rows, last = table.to_pylist()
+        rows.append({"id": last["id"], "text": last["text"], "error": error})
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, table.schema), path)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.load_workbook(path)
+        for cell in book.active[book.active.max_row][2:]:
+            cell.value = None
+        cell.value = error
+        book.save(path)
+    else:
+        *lines, last = path.read_bytes().splitlines(keepends=True)
+        if path.suffix == ".jsonl":
+            failure = json.dumps({"row": number, "code": "scoring_failed", "message": message})
+            last = last.partition(b'"answers"')[0] + f'"error":{failure}}}\n'.encode()
+        else:
+            cells = last.split(delimiter := b"," if path.suffix == ".csv" else b"\t")
+            last = delimiter.join([*cells[:2], *[b""] * (len(cells) - 3), f"{error}\r\n".encode()])
+        path.write_bytes(b"".join([*lines, last]))
 
 
 def test_the_json_of_eval_keeps_its_fields_and_figures():

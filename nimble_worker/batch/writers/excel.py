@@ -46,13 +46,13 @@ def write(
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
     try:
-        sheet.append([_cell(sheet, name, Font(bold=True)) for name in [*_headings(names, widths), *added]])
+        sheet.append([cell_of(sheet, name, Font(bold=True)) for name in [*_headings(names, widths), *added]])
         for row, flat in zip(table.rows(), flats, strict=True):
             values = []
             for column, width in widths.items():
                 pieces = _pieces(row.cells.get(column))
                 values += [*pieces, *[None] * (width - len(pieces))]
-            sheet.append([_cell(sheet, value) for value in [*values, *map(flat.get, added)]])
+            sheet.append([cell_of(sheet, value) for value in [*values, *map(flat.get, added)]])
         with ZipFile(file, "w", ZIP_DEFLATED) as archive:
             ExcelWriter(book, archive).save()
     finally:
@@ -122,7 +122,7 @@ def _stored_length(text: str) -> int:
     return len(_escaped(text).encode("utf-16-le")) // 2
 
 
-def _cell(sheet: Any, value: object, font: Font | None = None) -> object:
+def cell_of(sheet: Any, value: object, font: Font | None = None) -> object:
     if not isinstance(value, str):
         return value
     text = value.encode(errors="backslashreplace").decode()
