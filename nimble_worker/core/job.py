@@ -1,19 +1,23 @@
 """A job: a state and its typed questions, checked once, on its way in."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import Any, Literal
 
 from nimble_worker.core import job_schema
 from nimble_worker.core.errors import InvalidJobError, Location
 from nimble_worker.core.images import MAX_JOB_IMAGE_BYTES, SEND_CONTENT, Image, within_limits
 from nimble_worker.core.job_schema import MAX_OPTIONS as MAX_OPTIONS
-from nimble_worker.core.strict_json import parse_json, plain_json
+from nimble_worker.core.strict_json import MAX_VALUES, parse_json, plain_json
 
 # A job's JSON without its images, and with them in base64.
 MAX_JOB_SIZE = 8 * 2**20
 MAX_DOCUMENT_SIZE = MAX_JOB_SIZE + MAX_JOB_IMAGE_BYTES * 4 // 3
+
+_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_IMAGES = rf'"(?:images|data_base64)"\s*+:[\s\[]*+(?:{_STRING}[\s,]*+)*+'
 
 Content = str | Mapping[str, Any] | Sequence[Any]
 Kind = Literal["noul", "choice", "score"]
@@ -118,6 +122,9 @@ def parse_job(
     if len(text) > MAX_DOCUMENT_SIZE:
         limits = f"the limit is {MAX_JOB_SIZE}, or {MAX_DOCUMENT_SIZE} with images"
         raise InvalidJobError((), f"is {len(text)} {unit} long; {limits}")
+    if len(text) > MAX_JOB_SIZE:
+        # Before parsing too, which takes up to nine bytes of memory for each one.
+        check_size(len(text) - _most_encoded_size(text), (), unit)
     document = parse_json(text)
     job = _job(document, images, parts or {})
     check_size(len(text) - encoded_size(document), (), unit)
@@ -131,7 +138,9 @@ def job_from(document: Mapping[str, Any], images: Sequence[Image] = ()) -> Job:
 
 def check_size(size: int, at: Location, unit: str = "characters") -> None:
     if size > MAX_JOB_SIZE:
-        raise InvalidJobError(at, f"is {size} {unit} long, not counting images; the limit is {MAX_JOB_SIZE}")
+        raise InvalidJobError(
+            at, f"is at least {size} {unit} long, not counting images; the limit is {MAX_JOB_SIZE}"
+        )
 
 
 def encoded_size(document: Mapping[str, Any]) -> int:
@@ -160,6 +169,11 @@ def questions_from(document: object) -> tuple[Question, ...]:
 def is_wrapped(document: object) -> bool:
     inner = document.get("questions") if isinstance(document, Mapping) else None
     return isinstance(inner, Mapping) and not isinstance(inner.get("type"), str)
+
+
+def _most_encoded_size(text: str | bytes) -> int:
+    found = re.finditer(_IMAGES, text) if isinstance(text, str) else re.finditer(_IMAGES.encode(), text)
+    return sum(each.end() - each.start() for each in islice(found, MAX_VALUES))
 
 
 def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) -> Job:

@@ -25,7 +25,8 @@ class _RepeatedKey(str):
 
 def parse_json(text: str | bytes, location: Location = ()) -> Any:
     """Parse `text`, or raise InvalidJobError. `location` is where the value belongs in a job."""
-    return plain_json(parse_unchecked(text, location), location)
+    value = parse_unchecked(text, location)
+    return value if _is_plain(value, len(location)) else plain_json(value, location)
 
 
 def parse_unchecked(text: str | bytes, location: Location = ()) -> Any:
@@ -88,6 +89,25 @@ def _check_amount(data: bytes, location: Location) -> None:
             raise InvalidJobError(
                 location, f"has more than the limit of {MAX_BYTES_OUTSIDE_STRINGS} bytes outside its strings"
             )
+
+
+def _is_plain(parsed: object, depth: int) -> bool:
+    """Whether `plain_json` would find no fault. Several times faster, as it keeps no copy or location."""
+    level: list[Any] = [parsed]
+    for _ in range(depth, MAX_DEPTH):
+        inner: list[Any] = []
+        for value in level:
+            if (kind := type(value)) is str:
+                if not value.isascii() and _SURROGATE.search(value):
+                    return False
+            elif kind is list or kind is dict:
+                inner += value
+                inner += value.values() if kind is dict else ()
+            elif kind is _RepeatedKey or (kind is float and not math.isfinite(value)):
+                return False
+        if not (level := inner):
+            return True
+    return False
 
 
 def _object(pairs: list[tuple[str, Any]]) -> object:

@@ -15,6 +15,7 @@ from nimble_worker.prompts.truncation import Cutter
 MAX_PROMPT_TOKENS = 2560
 
 _END = "</s>"
+_CONSTANTS = {None: "null", True: "true", False: "false"}
 _UNKNOWN_SHARE_TO_WARN = 0.1
 _IN_ENGLISH = ", which reads English"
 
@@ -143,12 +144,15 @@ def prose(value: object, nested: bool = False) -> str:
     """JSON without braces or quotes, which these models have seldom met and T5 has no tokens for."""
     if isinstance(value, str):
         return value
-    if type(value) is int:  # as JSON writes it, but faster
+    # As JSON writes them, but faster.
+    if type(value) in (int, float):
         return str(value)
-    if isinstance(value, Mapping):
-        text = "; ".join(f"{key}: {prose(item, nested=True)}" for key, item in value.items())
-    elif isinstance(value, Sequence):
-        text = ", ".join(prose(item, nested=True) for item in value)
+    if value is None or type(value) is bool:
+        return _CONSTANTS[value]
+    if isinstance(value, list | tuple):
+        text = ", ".join([prose(item, nested=True) for item in value])
+    elif isinstance(value, Mapping):
+        text = "; ".join([f"{key}: {prose(item, nested=True)}" for key, item in value.items()])
     else:
         return json.dumps(value)
     return f"({text})" if nested else text

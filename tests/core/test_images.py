@@ -102,6 +102,22 @@ def test_the_limits_on_bytes_are_exact_and_images_leave_the_text_its_own():
         parsed(state="a" * 8 * MIB, images=[TEXT])
 
 
+@pytest.mark.parametrize("images", [[], [TEXT]])
+@pytest.mark.parametrize("form", [str, str.encode])
+def test_a_text_that_takes_the_images_room_is_refused_before_it_is_parsed(images, form):
+    unfinished = json.dumps({"images": images, "state": '"images": "' + "a" * 9 * MIB})[:-2]
+    with pytest.raises(InvalidJobError, match="not counting images; the limit is 8388608"):
+        parse_job(form(unfinished))
+
+
+def test_a_large_image_is_not_counted_as_text_however_its_json_is_written():
+    data = b"\xff\xd8\xff" * 3 * MIB
+    text = f'data:image/jpeg;name="a[1]";base64,{base64.encodebytes(data).decode()}'
+    for images in {"images": [TEXT, text]}, {"assets": {"<a>": {"data_base64": text, "type": "image"}}}:
+        written = json.dumps({"state": "<a>", **images}, indent=1)
+        assert parse_job(written).images[-1].data == data
+
+
 def test_local_images_are_paths_or_bytes_and_one_needs_no_list(tmp_path):
     (file := tmp_path / "a.jpg").write_bytes(JPEG_START)
     given = [file, str(file), JPEG_START, bytearray(JPEG_START)]
