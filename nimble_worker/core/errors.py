@@ -190,6 +190,11 @@ def error_from(document: Mapping[str, Any]) -> NimbleError:
     return error
 
 
+def drop_frames(error: BaseException) -> None:
+    """For an error that has been dealt with. Its frames hold the job in cycles, until a rare collection."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 def _path_step(step: str | int) -> str:
     """Keys are the caller's text: clipped and escaped, so that a message is safe to print."""
     if isinstance(step, int):

@@ -172,8 +172,8 @@ def is_wrapped(document: object) -> bool:
 
 
 def _most_encoded_size(text: str | bytes) -> int:
-    found = re.finditer(_IMAGES, text) if isinstance(text, str) else re.finditer(_IMAGES.encode(), text)
-    return sum(each.end() - each.start() for each in islice(found, MAX_VALUES))
+    pattern: re.Pattern[Any] = re.compile(_IMAGES if isinstance(text, str) else _IMAGES.encode())
+    return sum(each.end() - each.start() for each in islice(pattern.finditer(text), MAX_VALUES))
 
 
 def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) -> Job:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from nimble_worker.core.errors import NimbleError
+from nimble_worker.core.errors import NimbleError, drop_frames
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Reply:
     @classmethod
     def of_error(cls, error: NimbleError, worker: str | None = None) -> "Reply":
         """`worker` is the name by which the job's next sending can avoid this one."""
+        drop_frames(error)
         document = error.to_document()
         if worker:
             document["error"]["worker"] = worker

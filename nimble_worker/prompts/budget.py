@@ -10,6 +10,8 @@ from nimble_worker.prompts.plan import Tokenizer, Tokens, check_length, prompt_l
 PROMPTS_PER_JOB = 128
 # One unknown token stands for a run of any length, and finding it takes up to 50 bytes for each byte.
 MAX_UNKNOWN_BYTES = 2**19
+# Spaces may give no tokens, yet cost the tokenizer eight bytes each, and it aborts when memory runs out.
+MAX_CHARACTERS = 2**21
 
 _PIECE_CHARACTERS = 2**14
 _TOKENS_PER_CUT = 4
@@ -22,6 +24,8 @@ class Budget:
         self.prompt_limit = prompt_limit(model_limit, caller_limit)
         self._job_limit = job.max_job_tokens or PROMPTS_PER_JOB * model_limit
         self._tokens = self._unknown_bytes = 0
+        if isinstance(job.state, str) and len(job.state) > MAX_CHARACTERS and not job.truncation:
+            self.screen(("state",), job.state)  # which refuses it, before a layout makes copies
 
     def encode(self, at: Location, text: str, spell: Callable[[str], str] = str) -> Tokens:
         """The tokens of `spell(text)`, which is a part of one prompt."""
@@ -40,6 +44,8 @@ class Budget:
         count, previous = 0, ""
         tokens: Tokens = ()
         for start in range(0, len(text), _PIECE_CHARACTERS):
+            if start >= MAX_CHARACTERS:
+                raise PromptTooLongError(at, f"is too long; the limit is {MAX_CHARACTERS} characters")
             piece = spell(text[start : start + _PIECE_CHARACTERS])
             if piece != previous:
                 previous, tokens = piece, self._tokenizer.encode(piece)

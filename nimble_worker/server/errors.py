@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from nimble_worker.core.errors import InvalidJobError, NimbleError
+from nimble_worker.core.errors import InvalidJobError, NimbleError, drop_frames
 from nimble_worker.peers import openai, tei, vllm
 
 # From an error and its status here, to the status and the body that a route's clients expect.
@@ -54,6 +54,7 @@ def status_of(error: NimbleError) -> int:
 
 def error_response(error: NimbleError, path: str = "") -> Response:
     """In the shape that the clients of the route at `path` read."""
+    drop_frames(error)
     status, document = dialect_of(path)(error, status_of(error))
     headers = {}
     if status == 401:

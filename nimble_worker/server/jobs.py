@@ -12,7 +12,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from nimble_worker.aio import off_loop
-from nimble_worker.core.errors import DeadlineError, InvalidJobError, NimbleError, UnavailableError
+from nimble_worker.core.errors import (
+    DeadlineError,
+    InvalidJobError,
+    NimbleError,
+    UnavailableError,
+    drop_frames,
+)
 from nimble_worker.core.job import Job, Question, parse_job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import Health, Scorer
@@ -117,6 +123,8 @@ class Jobs:
         answered: dict[int, Result | NimbleError] = {}
 
         def settle(index: int, outcome: Result | NimbleError) -> None:
+            if isinstance(outcome, NimbleError):
+                drop_frames(outcome)
             answered[index] = outcome
             tally.settle(outcome)
 

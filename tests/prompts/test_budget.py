@@ -51,6 +51,15 @@ def test_a_long_text_of_few_tokens_is_read_as_if_it_had_no_padding(name, padding
     assert layout.plan(job(padded)) == layout.plan(job("the parcel never came " * 5))
 
 
+@pytest.mark.parametrize("name", ["embedding", "entailment"])
+@pytest.mark.parametrize("form", [str, lambda text: [text]], ids=["text", "structured"])
+def test_spaces_that_give_no_tokens_have_a_limit_in_characters(name, form):
+    layout, tokenizer = layout_named(name)
+    with pytest.raises(PromptTooLongError, match=r"^state: .*the limit is 2097152 characters"):
+        layout.plan(job(form("late" + " " * 2**21)))
+    assert tokenizer.characters < 100_000
+
+
 def test_a_text_of_many_pieces_is_accepted_up_to_the_last_token():
     layout, _ = layout_named("embedding")
     # 256 windows, each of 62 words and two control tokens.
