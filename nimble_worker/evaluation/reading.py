@@ -119,7 +119,7 @@ class _FileReader:
                     else:
                         error = f"{quoted(key)} is labelled, but the row asks {listed(list(readers))}"
                         self._rows_by_error[error].append((self._table.name, row.number))
-            labels, unknown = self._labels(row, cells)
+            labels, unknown = self._labels(row, cells, partial(_job_in, row, questions))
             self._add(row, unknown or job, labels, partial(_job_in, row, questions))
         if ignored:
             self._note(f"has labels for {listed(list(ignored))}, which the set does not ask.")
@@ -146,7 +146,7 @@ class _FileReader:
         other_tags: dict[str, str] = {}
         for row in table.rows():
             cells = [(readers[name], _cell_of(its, row)) for name, its in columns.by_question.items()]
-            labels, unknown = self._labels(row, () if row.error else cells)
+            labels, unknown = self._labels(row, () if row.error else cells, partial(jobs.job, row))
             if columns.tags and not row.error:
                 listed_tags = {fold_label(tag): tag for tag in tags_of(row, columns.tags)}
                 labels |= {name: int(tag in listed_tags) for tag, name in tags.items()}
@@ -162,7 +162,7 @@ class _FileReader:
             )
 
     def _labels(
-        self, row: Row, cells: Sequence[tuple[LabelReader, object]]
+        self, row: Row, cells: Sequence[tuple[LabelReader, object]], make_job: Callable[[], Job | NimbleError]
     ) -> tuple[dict[str, int], NimbleError | None]:
         """And the row's own error, if it has one."""
         labels: dict[str, int] = {}
@@ -171,6 +171,9 @@ class _FileReader:
                 if (label := reader.read(value)) is not None:
                     labels[reader.question.id] = label
             except SettingsError as error:
+                # A row of totals or units has no text, and what it has is no label to mend.
+                if isinstance(job := make_job(), NimbleError):
+                    return labels, job
                 if self._dataset.are_the_models and reader.question in self._dataset.questions:
                     return labels, InvalidJobError(("labels",), str(error))
                 self._rows_by_error[str(error)].append((self._table.name, row.number))

@@ -102,6 +102,12 @@ def test_a_scores_labels_go_by_the_numbers_in_its_levels(labels_of, levels, labe
     assert (found, "counting from 0" in " ".join(notes)) == (indices * 2, is_noted)
 
 
+@BOTH
+def test_a_row_of_totals_without_a_text_is_not_taken_for_an_unknown_label(labels_of):
+    Path("a.csv").write_text(as_csv([["text", "queue"], *zip(TEXTS, NAMES, strict=True), ["", "6 in all"]]))
+    assert labels_of("a.csv", QUEUE)[0] == INDICES
+
+
 def with_classes(names):
     features = {"label": {"_type": "ClassLabel", "names": names}}
     table = pq.read_table(written("parquet", [0, 0, 0, 1, 1, 2, -1], "label"))
