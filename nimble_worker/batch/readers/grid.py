@@ -67,7 +67,8 @@ class Grid(Reader):
 
     def _header_error(self, number: int, cells: Sequence[object]) -> str | None:
         """Exports joined end to end have a header each."""
-        if len(self._headings) < 2:
+        # The search for the key spares nearly every row the slower comparison.
+        if len(self._headings) < 2 or (self.header.key or "") not in "".join(map(str, cells)).lower():
             return None
         if (found := headings(cells)) == self._headings:
             return "repeats the header"

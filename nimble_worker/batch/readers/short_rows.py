@@ -20,7 +20,7 @@ def with_footer_marked(rows: Iterable[Checked], width: int) -> Iterator[Checked]
     held: list[Checked] = []
     fewest, after_gap, is_double_spaced, count = 0, False, False, 0
     for row in rows:
-        filled = sum(not is_blank(cell) for cell in row.cells)
+        filled = len(row.cells) - sum(map(is_blank, row.cells))
         # Of two columns, a text without its label is as likely, unless the second cell is not even there.
         is_lone = filled == 1 and (width > 2 or len(row.cells) < width)
         if filled < fewest and (held or (is_lone and after_gap and not is_double_spaced)):
