@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from nimble_worker.agent.timing import Timing
 from nimble_worker.aio import in_daemon_thread
-from nimble_worker.core.errors import HungError
+from nimble_worker.core.errors import HungError, ModelError
 from nimble_worker.core.scorer import Progress, Scorer
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.worker.loaded_model import unless_hung
@@ -60,7 +60,7 @@ class Attempt:
                 in_daemon_thread(lambda: free(outcome.result()))
 
         self.check()
-        outcome = in_daemon_thread(lambda: step(self.choice, self._report))
+        outcome = in_daemon_thread(lambda: self._take_step(step))
         self.latest_step = outcome
         try:
             return await unless_hung(outcome, "the load", timeout, self._timing, progress)
@@ -74,6 +74,15 @@ class Attempt:
             # Remembered, since a step may wrap the exception in one of its own.
             self.is_abandoned = True
             raise AbandonedError
+
+    def _take_step(self, step: Step[T]) -> T:
+        try:
+            return step(self.choice, self._report)
+        except Exception:
+            raise
+        except BaseException as error:
+            # A library's panic, which would end the task that follows the desired state.
+            raise ModelError(f"{type(error).__name__}: {error}") from error
 
     def _report(self, progress: Progress) -> None:
         self.check()

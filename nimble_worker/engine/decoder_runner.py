@@ -96,6 +96,7 @@ class DecoderRunner:
             self._step(run, self._session.zeros(STATE_PREFIX, past=run.past), range(0), interrupt)
 
     def _run_tree(self, tree: Tree, interrupt: Interrupt) -> Rows:
+        interrupt.give_way()
         tree, embeddings = self._embed(tree, interrupt)
         start = tree.prefix[: self._limits.whole_blocks(tree.cached_tokens)]
         cached, runs = self._prefixes[start], schedule(tree, self._limits)
@@ -105,6 +106,8 @@ class DecoderRunner:
         else:
             state, read = cached.state, []
             for run in runs:
+                if not self._paged:  # another job would overwrite this tree's blocks
+                    interrupt.give_way()
                 logits, state = self._step(run, state, cached.blocks, interrupt, embeddings)
                 read += [] if run.advances else [logits]
             logits = np.concatenate(read)

@@ -89,6 +89,7 @@ class EncoderRunner:
         members = [(tree, branch) for tree in trees for branch in tree.branches]
         rows: dict[int, Any] = {}
         for length, run in self._runs(members):
+            interrupt.give_way()
             interrupt.running = [members[index][0] for index in run]
             found, _ = self._session.run(self._spec.feed([members[i] for i in run], length), interrupt)
             rows.update(zip(run, found, strict=True))

@@ -33,7 +33,10 @@ class VisionSpec(Protocol):
 def embed_tiles(
     tree: Tree, vision: VisionSpec, tower: Session, interrupt: Interrupt
 ) -> tuple[Tree, Embeddings]:
-    encoded = [vision.encode(tower, tile.pixels, interrupt) for tile in tree.tiles]
+    encoded = []
+    for tile in tree.tiles:
+        encoded.append(vision.encode(tower, tile.pixels, interrupt))
+        interrupt.give_way()
     prefix, done = list(tree.prefix), 0
     for tile, rows in zip(tree.tiles, encoded, strict=True):
         prefix[tile.start : tile.start + len(rows)] = (~row for row in range(done, done + len(rows)))

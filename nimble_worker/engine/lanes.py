@@ -1,6 +1,7 @@
 """A model on a device: lanes that share its weights, each running one job at a time."""
 
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,7 +29,8 @@ class Lane:
     """
 
     def __init__(self, start: Callable[[], Runner], is_inline: bool) -> None:
-        self._thread, self._is_inline = ThreadPoolExecutor(1, "nimble-lane"), is_inline
+        self._thread = ThreadPoolExecutor(1, "nimble-lane")
+        self._own_thread = None if is_inline else self._thread.submit(threading.current_thread).result()
         self._runner = self._call(start)
 
     def run(self, plan: Plan, interrupt: Interrupt) -> list[Rows]:
@@ -42,9 +44,10 @@ class Lane:
         del self._runner
 
     def _call(self, work: Callable[[], T]) -> T:
-        return (
-            _without_frames(work) if self._is_inline else self._thread.submit(_without_frames, work).result()
-        )
+        # A job that passes another starts on the lane's thread.
+        if self._own_thread in (None, threading.current_thread()):
+            return _without_frames(work)
+        return self._thread.submit(_without_frames, work).result()
 
 
 class Engine:

@@ -39,6 +39,7 @@ class RowsRunner:
         width = tree.row_width(ROW_MULTIPLE)
         per_run, logits = max(1, _TOKENS_PER_RUN // width), []
         for start in range(0, len(rows), per_run):
+            interrupt.give_way()
             group = rows[start : start + per_run]
             feed = {
                 # Any id will do as padding: attention is causal, and the last real token is read.

@@ -1,6 +1,6 @@
 """One lane's handle on a loaded graph. Only its own lane may use it."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -28,6 +28,12 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.options = ort.RunOptions()
+        self.forget()
+
+    def forget(self) -> None:
+        """A ticket keeps its interrupt, which must not keep the job or the lane."""
+        # A runner calls it where the lane holds nothing of the job, so that others may run there first.
+        self.give_way: Callable[[], None] = lambda: None
         # The trees on the device now, if the runner tells. They show whose job a hang is.
         self.running: Sequence[Tree] = ()
 

@@ -23,9 +23,10 @@ from nimble_worker.prompts.plan import Embedder, Plan, Rows
 from nimble_worker.store.built import LoadableModel
 from nimble_worker.store.cards import find_card
 from nimble_worker.worker.canary import CANARY
-from nimble_worker.worker.run_queue import Finish, RunQueue
+from nimble_worker.worker.run_queue import RunQueue
 from nimble_worker.worker.startup import FoundModel, find_model, start_engine
 from nimble_worker.worker.ticket import Ticket
+from nimble_worker.worker.work import Finish
 
 # A short text, by which the tokens that fill a run are counted in jobs.
 _TYPICAL_TOKENS = 16

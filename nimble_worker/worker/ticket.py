@@ -1,8 +1,9 @@
 """A job's place in a pipeline."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 from nimble_worker.core.result import Result
 
@@ -26,6 +27,7 @@ class Ticket(Future[Result]):
         self.run_share = 1.0
         self.run_started_at: float | None = None
         self.run_ended_at: float | None = None
+        self.resumed_at = self.paused_seconds = 0.0
 
     def cancel(self) -> bool:
         self.is_withdrawn = True
@@ -34,9 +36,20 @@ class Ticket(Future[Result]):
 
     def start_run(self, now: float, share: float, interrupt: Callable[[], None]) -> None:
         self.run_started_at, self.run_ended_at, self.run_share = now, None, share
-        self.interrupt = interrupt
+        self.interrupt, self.resumed_at, self.paused_seconds = interrupt, now, 0.0
         if self.is_withdrawn:
             interrupt()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While other jobs have its lane."""
+        self.run_ended_at = paused_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self.resumed_at = time.monotonic()
+            self.paused_seconds += self.resumed_at - paused_at
+            self.run_ended_at = None
 
     @property
     def is_on_device(self) -> bool:
@@ -49,4 +62,4 @@ class Ticket(Future[Result]):
     def run_seconds(self, now: float) -> float:
         """Its time on the device so far."""
         started, ended = self.run_started_at, self.run_ended_at
-        return 0.0 if started is None else max(0.0, (ended or now) - started)
+        return 0.0 if started is None else max(0.0, (ended or now) - started - self.paused_seconds)

@@ -42,6 +42,7 @@ class T5Runner:
     def run(self, trees: Sequence[Tree], interrupt: Interrupt) -> list[Rows]:
         rows: dict[int, Rows] = {}
         for run, feed in self._runs(trees):
+            interrupt.give_way()
             picked = iter(self._session.run(feed, interrupt)[0].tolist())
             for index in run:
                 rows[index] = [[*islice(picked, len(branch))] for branch in trees[index].branches]
