@@ -70,5 +70,11 @@ class LocalModels(Protocol):
     def capacities(self) -> Mapping[str, int]:
         """By each model's key, how many calls of `score` keep it busy."""
 
+    @property
+    def tasks(self) -> Sequence[str]: ...
+
+    def task_for(self, name: str | None) -> str:
+        """The task that a job's `model` leads to. Raises InvalidJobError."""
+
     def model_of(self, task: str | None) -> str:
         """The key of the model that a job's `model` leads to. Raises InvalidJobError."""

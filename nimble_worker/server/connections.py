@@ -8,6 +8,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 if TYPE_CHECKING:
+    from nimble_worker.server.admission import Admission
     from nimble_worker.server.shedding import PlainRequest, Shedder
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -15,6 +16,8 @@ IDLE_SECONDS = 75
 STOPPING_SECONDS = 10
 # Replies that clients have yet to read, together.
 MAX_UNREAD_BYTES = 256 * 2**20
+# The key in a request's scope of what to call just before its jobs take their places.
+ARRIVED = "arrived"
 # A client that sends less than this is not making progress.
 _STEP_BYTES = 2**14
 
@@ -33,6 +36,8 @@ class HttpConnection(H11Protocol):
     _is_stopping = False
     # A request that h11 has not seen, as it may be refused once its body is here.
     _held: "tuple[PlainRequest, bytes] | None" = None
+    # The queue that counts on this connection's request. Or a burst would all pass for its last place.
+    _expected_by: "Admission | None" = None
 
     @property
     def awaits_client(self) -> bool:
@@ -52,8 +57,15 @@ class HttpConnection(H11Protocol):
         self._received += len(data)
         if self.shedder is None or (data := self._unless_refused(self.shedder, data)):
             super().data_received(data)
+            if self._expected_by and self.scope:
+                self.scope[ARRIVED] = self._arrived  # type: ignore[literal-required]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._arrived()
+        super().connection_lost(exc)
 
     def on_response_complete(self) -> None:
+        self._arrived()
         self._progressed()
         super().on_response_complete()
 
@@ -94,6 +106,11 @@ class HttpConnection(H11Protocol):
     def _unread(self) -> int:
         return self.transport.get_write_buffer_size()
 
+    def _arrived(self) -> None:
+        if self._expected_by:
+            self._expected_by.expected.discard(self)
+            self._expected_by = None
+
     def _progressed(self) -> None:
         self.progress_at, self._received = monotonic(), 0
 
@@ -109,9 +126,13 @@ class HttpConnection(H11Protocol):
         if len(data) < request.size:
             self._held = request, data
             return b""
-        if len(data) > request.size or (reply := shedder.refusal(request, data)) is None:
+        if len(data) > request.size or (queue := shedder.queue_of(data[request.body_at :])) is None:
             return data
-        self.transport.write(reply)
+        if not queue.will_be_full:
+            queue.expected.add(self)
+            self._expected_by = queue
+            return data
+        self.transport.write(shedder.refusal(request, queue))
         self._progressed()
         if request.closes:
             self.transport.close()

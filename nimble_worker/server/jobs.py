@@ -34,6 +34,7 @@ from nimble_worker.server.bodies import (
     too_large,
 )
 from nimble_worker.server.compression import decompressed
+from nimble_worker.server.connections import ARRIVED
 from nimble_worker.server.errors import RequestError
 from nimble_worker.server.metrics import Metrics, Tally
 from nimble_worker.server.multipart import multipart_job
@@ -110,14 +111,21 @@ class Jobs:
                 async with timer:
                     self._open.add(timer)
                     body = await read_body(request, self._memory, share)
-                    return await _while_connected(request, self._answer(body, share, decode, pinned, tally))
+                    answer = self._answer(body, share, decode, pinned, tally, request.scope.get(ARRIVED))
+                    return await _while_connected(request, answer)
             except TimeoutError:
                 raise UnavailableError(self._why_abandoned) from None
             finally:
                 self._open.discard(timer)
 
     async def _answer(
-        self, body: Body, share: Share, decode: Decode, pinned: str | None, tally: Tally
+        self,
+        body: Body,
+        share: Share,
+        decode: Decode,
+        pinned: str | None,
+        tally: Tally,
+        arrived: Callable[[], None] | None,
     ) -> Response:
         call: Call | ManyCall | None = None
         answered: dict[int, Result | NimbleError] = {}
@@ -138,6 +146,8 @@ class Jobs:
                 tally.open = len(jobs)
                 if self.scorer is None or self.queues is None:
                     raise UnavailableError("the model is still loading; /ready says when it can answer")
+                if arrived:
+                    arrived()
                 await score_in_turn(self.scorer, self.queues, jobs, pinned, settle)
         except TimeoutError:
             if call is None:

@@ -5,6 +5,7 @@ import heapq
 import math
 import os
 import re
+import select
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -84,6 +85,10 @@ class HttpServer(uvicorn.Server):
                 self._make_room(error.strerror or "an error")
                 await asyncio.sleep(_PAUSE_SECONDS)
                 continue
+            if self._opening and _has_hung_up(client):
+                # Reading a backlog of abandoned requests would keep the next ones waiting until they are too.
+                client.close()
+                continue
             self._opening.add(opening := asyncio.create_task(self._open(client)))
             opening.add_done_callback(self._opening.discard)
             if len(self._connections) + len(self._opening) > self._limit or len(self._opening) >= 64:
@@ -122,6 +127,14 @@ class HttpServer(uvicorn.Server):
             now = monotonic()
             for connection in [*self._connections]:
                 connection.drop_if_stalled(now)
+
+
+def _has_hung_up(client: socket.socket) -> bool:
+    if sys.platform != "linux":
+        return False
+    events = select.poll()
+    events.register(client, select.POLLRDHUP)
+    return bool(events.poll(0))
 
 
 def _within_descriptors(connections: int) -> int:

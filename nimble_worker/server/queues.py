@@ -1,11 +1,11 @@
-"""A queue for each model, or at a gateway for each task, so that one's backlog is not another's."""
+"""A queue for each task, so that one's backlog is not another's."""
 
 from functools import partial
 
 from nimble_worker.core.errors import InvalidJobError
 from nimble_worker.core.scorer import LocalModels, Scorer
 from nimble_worker.core.task_names import ANY_MODEL
-from nimble_worker.server.admission import Admission
+from nimble_worker.server.admission import Admission, FleetTurns, Turns
 
 # A gateway takes its clients' word for the tasks there are. Names beyond these share a queue.
 _MOST_NAMES = 64
@@ -15,13 +15,18 @@ class Queues:
     def __init__(self, scorer: Scorer, max_queue: int, deadline: float) -> None:
         self._new = partial(Admission, max_queue=max_queue, deadline=deadline)
         self._models = scorer if isinstance(scorer, LocalModels) else None
-        self._capacity = scorer.capacity
-        capacities = self._models.capacities if self._models else {ANY_MODEL: scorer.capacity}
-        self._queues = {key: self._new(capacity) for key, capacity in capacities.items()}
+        self._fleet = FleetTurns(scorer.capacity)
+        if self._models:
+            turns = {key: Turns(capacity) for key, capacity in self._models.capacities.items()}
+            self._queues = {
+                task: self._new(turns[self._models.model_of(task)]) for task in self._models.tasks
+            }
+        else:
+            self._queues = {ANY_MODEL: self._new(self._fleet)}
         # Where every job goes, if that is known before a job is read.
-        self.only = next(iter(self._queues.values())) if self._models and len(capacities) == 1 else None
+        self.only = next(iter(self._queues.values())) if self._models and len(self._queues) == 1 else None
         # For jobs that the scorer will refuse at once.
-        self._unknown = self._new(scorer.capacity)
+        self._unknown = self._new(Turns(scorer.capacity))
 
     @property
     def admitted(self) -> int:
@@ -33,16 +38,12 @@ class Queues:
         queues = [*self._queues.values()]
         return sum(each.limit for each in queues if each.admitted) or max(each.limit for each in queues)
 
-    @property
-    def is_any_full(self) -> bool:
-        return any(queue.is_full for queue in self._queues.values())
-
     def of(self, task: str | None) -> Admission:
         if self.only:
             return self.only
         if self._models:
             try:
-                return self._queues[self._models.model_of(task)]
+                return self._queues[self._models.task_for(task)]
             except InvalidJobError:
                 return self._unknown
         # No folder's name is longer, and a key is kept.
@@ -54,5 +55,5 @@ class Queues:
                 }
             if len(self._queues) >= _MOST_NAMES:
                 return self._queues[ANY_MODEL]
-            self._queues[name] = self._new(self._capacity)
+            self._queues[name] = self._new(self._fleet)
         return self._queues[name]

@@ -38,22 +38,16 @@ class Shedder:
         self._read_head = lru_cache(1024)(self._parsed)
 
     def plain_request(self, data: bytes) -> PlainRequest | None:
-        """The request that `data` starts with, if it is plain and might be refused."""
-        if not ((queues := self._jobs.queues) and queues.is_any_full):
-            return None
+        """The request that `data` starts with, if it is plain."""
         end = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
         return self._read_head(data[:end]) if end > 0 else None
 
-    def refusal(self, request: PlainRequest, data: bytes) -> bytes | None:
-        """The whole reply, unless the job's own queue has room."""
-        queue = self._queue_of(data[request.body_at :])
-        if queue is None or not queue.is_full:
-            return None
+    def refusal(self, request: PlainRequest, queue: Admission) -> bytes:
         self._jobs.metrics.count_refusal()
         request_id = request.request_id or b"%032x" % getrandbits(128)
         return request_id.join(_reply(queue.limit, request.closes))
 
-    def _queue_of(self, body: bytes) -> Admission | None:
+    def queue_of(self, body: bytes) -> Admission | None:
         queues = self._jobs.queues
         if queues is None or queues.only:
             return queues.only if queues else None

@@ -30,7 +30,9 @@ async def score_in_turn(
         try:
             async with queue.turn(is_new=is_new):
                 called.set()
-                settle(index, await scorer.score(replace(job, pin=pin) if pin else job))
+                result = await scorer.score(replace(job, pin=pin) if pin else job)
+                queue.turns.answered(result.model)
+                settle(index, result)
         except NimbleError as error:
             settle(index, error)
 

@@ -39,6 +39,7 @@ class Router:
     ) -> None:
         self.capacities = {key: model.capacity for key, model in models.items()}
         self.capacity = sum(self.capacities.values())
+        self.tasks, self.task_for = list(pipelines.by_task), pipelines.task_for
         self._pipelines, self._models, self._tasks, self._pool = pipelines, models, tasks, pool
         self._open_jobs, self._is_closed = 0, False
         self._all_ended = Changes()

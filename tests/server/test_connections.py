@@ -1,12 +1,15 @@
 import errno
 import logging
 import socket
+import sys
+import threading
 from contextlib import ExitStack, suppress
 
 import pytest
 
 from nimble_worker.server import connections, listener
-from tests.server.rig import eventually, job, status_on
+from nimble_worker.server.jobs import Jobs
+from tests.server.rig import PATIENCE, eventually, job, status_on
 
 CHUNKED = b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
 # Its legend makes the reply larger than the sockets' buffers.
@@ -116,3 +119,24 @@ def test_a_lack_of_descriptors_is_logged_once_and_passes(api, monkeypatch, caplo
     assert [record.reason for record in caplog.records if record.levelno >= logging.WARNING] == [
         "Too many open files"
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of a hang-up behind unread bytes")
+def test_a_backlog_of_abandoned_requests_is_not_read(api, monkeypatch):
+    blocked, go_on, routed, respond = threading.Event(), threading.Event(), [], Jobs.respond
+
+    def block_the_loop(*arguments):
+        routed.append(arguments)
+        blocked.set()
+        go_on.wait(PATIENCE)
+        return respond(*arguments)
+
+    monkeypatch.setattr(Jobs, "respond", block_the_loop)
+    first = api.begin(job())
+    blocked.wait(PATIENCE)
+    for _ in range(20):
+        api.begin(job()).close()
+    last = api.begin(job())
+    go_on.set()
+    assert (status_on(first), status_on(last)) == (200, 200)
+    assert len(routed) <= 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import cached_property
 from types import SimpleNamespace
 
 import pytest
@@ -52,31 +53,88 @@ def test_at_a_gateway_each_task_has_a_queue_but_made_up_names_get_no_more_than_a
     assert len(places) == 64
 
 
+class Gated:
+    """A scorer whose jobs end in order, one for each call of `finish`. A job's state is one letter."""
+
+    def __init__(self, capacity):
+        self.capacity, self.started, self._gate, self._requests = capacity, "", asyncio.Semaphore(0), []
+
+    @cached_property
+    def queues(self):
+        return Queues(self, 128, 300)
+
+    async def score(self, job):
+        self.started += job.state
+        await self._gate.acquire()
+        return SimpleNamespace(model=job.state)
+
+    async def ask(self, states, task=None):
+        jobs = [job_from(job(state) | {"model": task}) for state in states]
+        self._requests.append(
+            asyncio.create_task(score_in_turn(self, self.queues, jobs, None, lambda *_: None))
+        )
+        await self._settle()
+
+    async def finish(self, jobs):
+        for _ in range(jobs):
+            self._gate.release()
+            await self._settle()
+
+    async def _settle(self):
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+
+class OneModel(Gated):
+    def __init__(self, capacity):
+        super().__init__(capacity)
+        self.tasks, self.capacities = ("slow", "fast"), {"model": capacity}
+
+    def task_for(self, name):
+        return name
+
+    def model_of(self, task):
+        return "model"
+
+
 def test_a_long_list_fills_the_scorer_and_takes_turns_with_other_requests():
     async def run():
-        started, gate = [], asyncio.Semaphore(0)
+        scorer = Gated(3)
+        for states in ("a" * 100, "a" * 100, "a"):
+            await scorer.ask(states)
+        assert (scorer.started, scorer.queues.admitted) == ("aaa", 16 + 16 + 1)
+        await scorer.finish(3 + 3)
+        assert scorer.queues.admitted == 16 + 16
 
-        async def score(job):
-            started.append(job.state)
-            await gate.acquire()
+    asyncio.run(run())
 
-        async def settle():
-            for _ in range(20):
-                await asyncio.sleep(0)
 
-        scorer = SimpleNamespace(capacity=3, score=score)
-        queues, requests = Queues(scorer, 128, 300), []
-        for states in ("a" * 100, "b" * 100, "c"):
-            jobs = [job_from(job(state)) for state in states]
-            requests.append(asyncio.create_task(score_in_turn(scorer, queues, jobs, None, lambda *_: None)))
-            await settle()
-        before = "".join(started), queues.admitted
-        for _ in range(7):
-            gate.release()
-            await settle()
-        return before, "".join(started[3:])
+def test_tasks_on_one_model_share_its_turns_but_not_a_queue():
+    async def run():
+        scorer = OneModel(2)
+        for _ in range(130):
+            await scorer.ask("s", "slow")
+        assert (scorer.queues.of("slow").is_full, scorer.queues.of("fast").is_full) == (True, False)
+        for _ in range(2):
+            await scorer.ask("f", "fast")
+        assert scorer.started == "ss"
+        await scorer.finish(5)
+        assert scorer.started == "ssfsfss"
 
-    assert asyncio.run(run()) == (("aaa", 16 + 16 + 1), "abcabab")
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("answered", "started"), [("ss", "s" * 8), ("sf", "s" * 6 + "f")])
+def test_a_gateway_keeps_turns_free_only_while_its_fleet_answers_several_tasks(answered, started):
+    async def run():
+        scorer = Gated(8)
+        await scorer.ask(answered)
+        await scorer.finish(2)
+        await scorer.ask("s" * 20, "slow")
+        await scorer.ask("f", "fast")
+        return scorer.started[2:]
+
+    assert asyncio.run(run()) == started
 
 
 @pytest.fixture

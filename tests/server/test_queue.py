@@ -1,11 +1,12 @@
 import asyncio
 import threading
+from collections import deque
 
 import pytest
 
 from nimble_worker.core.job import parse_job
 from nimble_worker.server import jobs
-from nimble_worker.server.admission import Admission
+from nimble_worker.server.admission import Admission, Turns
 from tests.server.rig import PATIENCE, Running, eventually, job, refusal, status_on
 
 
@@ -94,7 +95,7 @@ def test_while_the_model_loads_the_server_is_alive_but_not_ready(scorer):
 def test_the_newest_job_goes_first_only_for_a_while_after_a_client_gave_up(leaves, freed_at, expected):
     async def run():
         now, order, freed = 0, [], asyncio.Event()
-        admission = Admission(1, 10, 300, lambda: now)
+        admission = Admission(Turns(1, lambda: now), 10, 300)
 
         async def take_turn(name):
             with admission.place():
@@ -120,7 +121,7 @@ def test_the_newest_job_goes_first_only_for_a_while_after_a_client_gave_up(leave
 def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue):
     async def run():
         now, gate = 0, asyncio.Semaphore(4)
-        admission = Admission(1, 100, 300, lambda: now)
+        admission = Admission(Turns(1, lambda: now), 100, 300)
 
         async def ask():
             with admission.place():
@@ -138,10 +139,11 @@ def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue
         await asyncio.wait(tasks[4:])
         now = 111
         after = admission.limit
-        now = 109
+        now = 100
         during = admission.limit
         gate.release()
         await tasks[3]
+        now = 102
         return [during, after, admission.limit]
 
     # During the ten waits, after them, and within them once idle.
@@ -150,7 +152,7 @@ def test_the_queue_is_short_for_a_while_once_many_clients_gave_up(leavers, queue
 
 def test_a_job_cancelled_just_as_its_turn_comes_passes_the_turn_on():
     async def run():
-        admission = Admission(1, 10, 300)
+        admission = Admission(Turns(1), 10, 300)
 
         async def take_turn():
             async with admission.turn():
@@ -168,7 +170,7 @@ def test_a_job_cancelled_just_as_its_turn_comes_passes_the_turn_on():
 def test_the_queue_holds_no_more_than_can_be_answered_within_the_deadline():
     async def run():
         now = 0
-        admission = Admission(2, 100, 60, lambda: now)
+        admission = Admission(Turns(2, lambda: now), 100, 60)
         with admission.place():
             for seconds in (10, 10, 10, 10, 10, 10, 10, 50):
                 async with admission.turn():
@@ -177,3 +179,36 @@ def test_the_queue_holds_no_more_than_can_be_answered_within_the_deadline():
 
     # Six rounds of two jobs.
     assert asyncio.run(run()) == 12
+
+
+@pytest.mark.parametrize(("capacity", "job_seconds"), [(2, 0.3), (128, 0.1), (128, 0.3)])
+def test_under_a_long_overload_the_device_works_for_clients_who_still_wait(capacity, job_seconds):
+    """Time is simulated. The device takes its jobs in order, and clients leave after 10 seconds."""
+
+    async def run():
+        now, device, clients, answered = 0, deque(), deque(), []
+        admission = Admission(Turns(capacity, lambda: now), 128, 300)
+
+        async def ask():
+            with admission.place():
+                async with admission.turn():
+                    device.append(done := asyncio.Future())
+                    await done
+            answered.append(now)
+
+        running = None
+        for step in range(round(300 / job_seconds)):
+            now = step * job_seconds
+            while clients and clients[0][0] + 10 < now:
+                clients.popleft()[1].cancel()
+            if running and not running.done():
+                running.set_result(None)
+            for _ in range(10):
+                await asyncio.sleep(0)
+                if not admission.is_full:
+                    clients.append((now, asyncio.create_task(ask())))
+            while device and (running := device.popleft()).done():
+                pass
+        return sum(at > 30 for at in answered) * job_seconds / 270
+
+    assert asyncio.run(run()) > 0.98

@@ -1,11 +1,13 @@
 """A full queue's refusal is the same, whether or not it has been through the routes."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 
 from nimble_worker.server.jobs import Jobs
-from tests.server.rig import eventually, job, refusal, status_on
+from tests.server.rig import PATIENCE, eventually, job, refusal, status_on
 
 KEY = {"authorization": "Bearer key"}
 BODY = json.dumps(job()).encode()
@@ -58,3 +60,30 @@ def test_a_body_that_looks_like_a_request_is_not_taken_for_one(full):
         full.http.get("/health")
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
         assert [reply[:3] for reply in replies.read().split(b"HTTP/1.1 ")[1:]] == [b"200"]
+
+
+def test_of_a_burst_only_as_many_reach_the_routes_as_there_are_places(serve, scorer, monkeypatch):
+    api, held = serve(max_queue=1, api_key="key"), json.dumps(job("hold")).encode()
+    routed, go_on, respond = [], threading.Event(), Jobs.respond
+
+    async def respond_later(*arguments):
+        routed.append(arguments)
+        await asyncio.to_thread(go_on.wait, PATIENCE)
+        return await respond(*arguments)
+
+    def send():
+        (connection := api.connect()).sendall(HEAD % len(held) + held)
+        return connection
+
+    monkeypatch.setattr(Jobs, "respond", respond_later)
+    leaving, *staying = (send() for _ in range(3))
+    eventually(lambda: len(routed) == 3)
+    assert (status_on(send()), len(routed)) == (503, 3)
+    leaving.close()
+    eventually(lambda: len(api.server._jobs.queues.only.expected) == 2)
+    go_on.set()
+    eventually(lambda: len(scorer.held) == 2 == api.metric("nimble_jobs_in_flight"))
+    staying.append(send())
+    eventually(lambda: api.metric("nimble_jobs_in_flight") == 3)
+    scorer.release()
+    assert [*map(status_on, staying)] == [200] * 3
