@@ -6,7 +6,7 @@ FLIDE := $(PEERS)/flide/bin
 LLAMA ?= $(PEERS)/llama.cpp/bin/llama-server
 LLAMA_BUILD := $(if $(filter file,$(origin LLAMA)),conda-forge's,built for this CPU)
 
-.PHONY: reference compare compare-encoders bench-cpu bench-encoders bench-gpu bench-learning bench-vision plot
+.PHONY: reference compare compare-encoders bench-catalogue bench-cpu bench-encoders bench-gpu bench-learning bench-overload bench-vision plot
 
 reference: $(TORCH)/.ready ## Record transformers' logits for the tests
 	$(TORCH)/python -m scripts.reference fixtures
@@ -22,6 +22,10 @@ compare: $(TORCH)/.ready ## Compare a model with transformers and peft
 compare-encoders: $(TORCH)/.ready ## Compare encoders with transformers, on their real weights
 	$(TORCH)/python -m scripts.encoder_reference compare $(ARGS)
 
+bench-catalogue: $(READY) ## Measure twenty tasks' memory, and a fast task beside a slow one
+	@$(BIN)/python -m benchmarks.catalogue memory $(ARGS)
+	@$(BIN)/python -m benchmarks.catalogue neighbours $(ARGS)
+
 bench-cpu: $(READY) $(TORCH)/.ready $(LLAMA)
 	@$(BIN)/python -m benchmarks.cpu --python $(TORCH)/python --llama-server "$(LLAMA_BUILD)=$(LLAMA)" $(ARGS)
 
@@ -34,6 +38,9 @@ bench-gpu: $(READY) $(TORCH)/.ready $(FLIDE)/.ready
 
 bench-learning: $(READY) ## Measure what `train` learns from the public data sets in DATA
 	@$(BIN)/python -m benchmarks.learning $(DATA) $(ARGS)
+
+bench-overload: $(READY) ## Measure `serve` at ten times its capacity
+	@$(BIN)/python -m benchmarks.overload $(ARGS)
 
 bench-vision: $(READY) $(TORCH)/.ready
 	@$(BIN)/python -m benchmarks.vision --python $(TORCH)/python $(ARGS)

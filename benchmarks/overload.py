@@ -1,154 +1,95 @@
 """`serve` at ten times its capacity: goodput, how fast the excess is refused, and memory.
 
-    python -m benchmarks.overload [--seconds 60] [flags for serve, such as --model]
+    python -m benchmarks.overload [--trained ENCODER] [--seconds 60] [flags for serve, such as --model]
 
 Capacity is what clients get that never leave the device idle; it is measured before and after.
 In between, jobs arrive at random whatever becomes of the others, and each client gives up after
 ten seconds, as TypeSafe's SDK does. Goodput counts answers that arrived in time and equal the
-solo answer. The load comes from this machine, so it takes a little of the server's CPU.
+solo answer. The load has one core of this machine, and the server the others. Linux only.
 """
 
 import argparse
-import asyncio
+import gc
 import json
-import random
+import os
 import statistics
-import subprocess
 import sys
-import threading
-import time
+import tempfile
 from collections import Counter
-from contextlib import contextmanager
-from dataclasses import dataclass
-from urllib.parse import urlsplit
+from pathlib import Path
+from time import perf_counter
 
-import httpx
-import psutil
+from benchmarks.http_load import TEXT, Ask, Clients, at_random, milliseconds, serving, train
 
-JOB = {
-    "state": "My card was charged twice for one invoice, and nobody has answered my mail.",
-    "questions": {
-        "team": {"type": "choice", "instructions": "What is this about?", "criteria": ["billing", "shipping"]}
-    },
+QUESTIONS = {
+    "team": {"type": "choice", "instructions": "What is this about?", "criteria": ["billing", "shipping"]}
 }
-BODY = json.dumps(JOB).encode()
-REQUEST = b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-REQUEST += b"Content-Length: %d\r\n\r\n%s" % (len(BODY), BODY)
 
 
-@dataclass(frozen=True)
-class Reply:
-    outcome: str
-    sent: float
-    ended: float
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
 
 
-@dataclass(frozen=True)
-class Target:
-    port: int
-    solo_answer: bytes
-    process: psutil.Process
-
-    async def send(self, patience=None):
-        """On a bare socket, as an HTTP library would cost more CPU than the refusal it measures."""
-        sent = time.perf_counter()
-        try:
-            async with asyncio.timeout(patience):
-                reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-                try:
-                    writer.write(REQUEST)
-                    outcome = self._outcome(await reader.read())
-                finally:
-                    writer.close()
-        except TimeoutError:
-            outcome = "gave_up"
-        except OSError:
-            outcome = "failed"
-        return Reply(outcome, sent, time.perf_counter())
-
-    def _outcome(self, reply):
-        head, _, body = reply.partition(b"\r\n\r\n")
-        if head.startswith(b"HTTP/1.1 200") and body == self.solo_answer:
-            return "answered"
-        return "refused" if head.startswith(b"HTTP/1.1 503") and b"retry-after" in head else "failed"
+def capacity(url, process, ask, options):
+    """Answers a second, and the server's CPU seconds for each."""
+    started, cpu, answered = perf_counter(), cpu_seconds(process), 0
+    with Clients(url, keeps_connections=not options.new_connections) as clients:
+        for _ in range(options.clients or (64 if options.trained else 4)):
+            clients.send(ask)
+        while clients.open:
+            for reply in [*clients.replies(1)]:
+                if reply.outcome != "answered":
+                    sys.exit("a job failed below capacity; use fewer --clients")
+                answered += 1
+                if reply.ended < started + options.seconds / 3:
+                    clients.send(ask)
+    return answered / (perf_counter() - started), (cpu_seconds(process) - cpu) / answered
 
 
-@contextmanager
-def serving(flags):
-    command = [sys.executable, "-m", "nimble_worker", "serve", "--addr", "127.0.0.1:0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            for line in process.stderr:
-                sys.stderr.write(line)
-                if '"event": "started"' in line:
-                    break
-            else:
-                sys.exit("the server did not start")
-            threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-            url = json.loads(line)["playground"]
-            solo = httpx.post(f"{url}/v1/systemone", content=BODY, timeout=None).raise_for_status()
-            yield Target(urlsplit(url).port, solo.content, psutil.Process(process.pid))
-        finally:
-            process.terminate()
-            process.wait()
-
-
-async def capacity(target, clients, seconds):
-    started = time.perf_counter()
-
-    async def keep_asking():
-        answered = 0
-        while time.perf_counter() < started + seconds:
-            if (await target.send()).outcome != "answered":
-                raise RuntimeError("a job failed below capacity; use fewer --clients")
-            answered += 1
-        return answered
-
-    counts = await asyncio.gather(*(keep_asking() for _ in range(clients)))
-    return sum(counts) / (time.perf_counter() - started)
-
-
-async def overload(target, rate, seconds, patience):
+def overload(url, process, ask, rate, options):
     """The first two spans of patience are not counted: a queue collapses only once clients give up."""
-    chance, sending, memory = random.Random(0), [], []
-    due = time.perf_counter()
-    start = due + 2 * patience
-    while (due := due + chance.expovariate(rate)) < start + seconds:
-        await asyncio.sleep(due - time.perf_counter())
-        sending.append(asyncio.create_task(target.send(patience)))
-        if due >= start + len(memory):
-            memory.append(target.process.memory_info().rss / 2**20)
-    replies = await asyncio.gather(*sending)
-    counted = [reply for reply in replies if start <= reply.ended < start + seconds]
+    start, counted, memory, failed = perf_counter() + 2 * options.patience, [], [], 0
+    with Clients(url, options.patience, keeps_connections=not options.new_connections) as clients:
+        for reply in at_random(clients, ask, rate, 2 * options.patience + options.seconds):
+            failed += reply.outcome == "failed"
+            if reply.ended >= start + len(memory):
+                if not memory:
+                    cpu = cpu_seconds(process)
+                memory.append(process.memory_info().rss / 2**20)
+            if reply.ended >= start:
+                counted.append(reply)
+        cpu = cpu_seconds(process) - cpu
     outcomes = Counter(reply.outcome for reply in counted)
     return {
-        "offered_per_second": sum(start <= reply.sent < start + seconds for reply in replies) / seconds,
-        "goodput_per_second": outcomes["answered"] / seconds,
+        "offered_per_second": len(counted) / options.seconds,
+        "goodput_per_second": outcomes["answered"] / options.seconds,
+        "cpu_ms_per_answer_overloaded": 1000 * cpu / max(1, outcomes["answered"]),
         **{outcome: outcomes[outcome] for outcome in ("answered", "refused", "gave_up")},
-        "failed": sum(reply.outcome == "failed" for reply in replies),
-        **percentiles("refused", counted),
-        **percentiles("answered", counted),
+        "failed": failed,
+        **{
+            f"{outcome}_{name}": time
+            for outcome in ("refused", "answered")
+            for name, time in milliseconds([r for r in counted if r.outcome == outcome], 50, 99).items()
+        },
         "memory_first_mib": memory[0],
         "memory_peak_mib": max(memory),
         "memory_last_mib": memory[-1],
     }
 
 
-def percentiles(outcome, replies):
-    times = [1000 * (reply.ended - reply.sent) for reply in replies if reply.outcome == outcome]
-    cuts = statistics.quantiles(times, n=100, method="inclusive") if len(times) > 1 else [None] * 99
-    return {f"{outcome}_p50_ms": cuts[49], f"{outcome}_p99_ms": cuts[98]}
-
-
-async def measure(target, options):
-    before = await capacity(target, options.clients, options.seconds / 4)
-    idle_memory = target.process.memory_info().rss / 2**20
-    figures = await overload(target, options.factor * before, options.seconds, options.patience)
-    after = await capacity(target, options.clients, options.seconds / 4)
+def measure(url, process, options):
+    ask = Ask.of(url, {"state": TEXT} if options.trained else {"state": TEXT, "questions": QUESTIONS})
+    before, cpu_before = capacity(url, process, ask, options)
+    idle_memory = process.memory_info().rss / 2**20
+    figures = overload(url, process, ask, options.factor * before, options)
+    while process.cpu_percent(1) > 5:
+        pass
+    after, cpu_after = capacity(url, process, ask, options)
     return {
         "capacity_before_per_second": before,
         "capacity_after_per_second": after,
         "goodput_share": figures["goodput_per_second"] / statistics.mean((before, after)),
+        "cpu_ms_per_answer": 1000 * statistics.mean((cpu_before, cpu_after)),
         **figures,
         "memory_before_mib": idle_memory,
     }
@@ -158,16 +99,28 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
+    parser.add_argument("--trained", metavar="ENCODER", help="serve a task trained on it, such as minilm")
     parser.add_argument("--seconds", type=float, default=60, help="of overload that are counted")
     parser.add_argument("--factor", type=float, default=10, help="offered load over capacity")
     parser.add_argument("--patience", type=float, default=10, help="seconds until a client gives up")
-    parser.add_argument("--clients", type=int, default=4, help="that measure capacity; at least two a lane")
+    parser.add_argument("--clients", type=int, help="that measure capacity; 4, or 64 for a trained task")
+    parser.add_argument("--new-connections", action="store_true", help="one for each request")
     options, flags = parser.parse_known_args()
-    with serving(flags) as target:
-        figures = asyncio.run(measure(target, options))
+    *cores, own_core = sorted(os.sched_getaffinity(0))
+    # A collection among a million replies would pause the load.
+    gc.disable()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.trained:
+            train(task := Path(folder, "task"), options.trained)
+            flags += "--model", task
+        with serving(*flags, cores=cores) as (url, process):
+            os.sched_setaffinity(0, [own_core])
+            figures = measure(url, process, options)
     print(json.dumps({key: value and round(value, 3) for key, value in figures.items()}, indent=2))
-    if figures["failed"] or figures["goodput_share"] < 0.9 or figures["gave_up"] > figures["refused"]:
-        sys.exit("a job failed, goodput fell below 90% of capacity, or most of the excess was kept waiting")
+    if figures["offered_per_second"] < 0.9 * options.factor * figures["capacity_before_per_second"]:
+        sys.exit("this machine could not offer that load")
+    if figures["failed"] or figures["goodput_share"] < 0.95 or figures["gave_up"] > figures["refused"]:
+        sys.exit("a job failed, goodput fell below 95% of capacity, or most of the excess was kept waiting")
 
 
 if __name__ == "__main__":
