@@ -370,6 +370,7 @@ def test_the_copied_python_waits_as_long_as_the_server_may_take(visit, serve, sc
 def test_it_follows_the_colour_scheme_and_fits_a_phone(visit, api):
     page = visit(api)
     page.set_viewport_size({"width": 320, "height": 600})
+    assert page.locator("[name=id]").first.bounding_box()["width"] > 150
     answered(page)
     expect(page.locator(".answer").first).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
@@ -381,6 +382,7 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(visit, api):
     give(page, "#file-picker", "a_long_name" * 9 + ".csv", b"text\n" + b"word" * 99)
     answered(page)
     expect(page.locator("#download")).to_be_in_viewport()
+    assert page.locator(".scroller").evaluate("it => it.scrollWidth <= it.clientWidth")
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
     def red(scheme):
@@ -429,7 +431,8 @@ def test_a_task_is_chosen_and_shows_its_own_questions_and_what_is_unfamiliar(vis
     answered(page)
     team = page.locator(".answer").first
     expect(team.locator("strong")).to_have_text(expected.choice)
-    expect(team.locator(".badge")).to_have_text(["review", "unfamiliar"])
+    expect(team.locator(".badge")).to_have_text(["review"])
+    expect(page.locator("#answers .notice")).to_contain_text("Unfamiliar")
     page.get_by_label("Python", exact=True).check()
     exec(page.locator("#snippet").text_content(), names := {})
     assert names["response"].json()["model"] == "routing"

@@ -5,7 +5,7 @@ import { asText } from "./json.js";
 
 const MOST_SHOWN = 8;
 const UNFAMILIAR = "Unfamiliar: this is unlike the rows that the model was trained on, so check its answers.";
-const BADGES = { review: "A person should check this answer", unfamiliar: UNFAMILIAR };
+const BADGES = { review: "A person should check this: its confidence is under the threshold, or the text is unfamiliar.", unfamiliar: UNFAMILIAR };
 
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const likeliest = (options) => options.reduce((leader, option) => (option.share > leader.share ? option : leader));
@@ -43,9 +43,10 @@ export function summaryOf(answer) {
   return { label, share: percent(share) };
 }
 
-export function badges(answer) {
-  const set = Object.entries(BADGES).filter(([flag]) => answer[flag]);
-  return set.map(([flag, title]) => Object.assign(element("span", `badge ${flag}`, flag), { title }));
+/** Empty unless one of the answers has that flag. */
+export function badge(flag, ...answers) {
+  if (!answers.some((answer) => answer[flag])) return "";
+  return Object.assign(element("span", `badge ${flag}`, flag), { title: BADGES[flag] });
 }
 
 /** The first few, and the rest once they are asked for. */
@@ -68,7 +69,7 @@ function card(id, answer, ranked) {
   const heading = [
     element("h3", "", id),
     element("strong", "", verdict),
-    ...badges(answer),
+    badge("review", answer),
     element("span", "hint", confidence === null ? "" : `confidence ${confidence.toFixed(2)}`),
   ];
   return element(

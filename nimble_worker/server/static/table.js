@@ -1,6 +1,6 @@
 // A small CSV. The server reads it as `batch` does, and each of its rows is then an ordinary job.
 
-import { badges, summaryOf } from "./answers.js";
+import { badge, summaryOf } from "./answers.js";
 import { call, checkSize } from "./api.js";
 import { announceEdit, counted, download, element, find, onPick } from "./dom.js";
 import { ordered } from "./json.js";
@@ -165,10 +165,10 @@ function tableView(table, results) {
     const { answers, warnings = [], error } = results[index] ?? {};
     const text = element("td", "text", state.length > LONGEST_SHOWN ? `${state.slice(0, LONGEST_SHOWN)}…` : state);
     text.dir = "auto";
-    text.append(...warnings.map((warning) => element("p", "warning", warning)));
+    text.append(" ", badge("unfamiliar", ...Object.values(answers ?? {})), ...warnings.map((warning) => element("p", "warning", warning)));
     const instead = error ? element("td", "mistake", sentence(error.message)) : element("td", "hint", "…");
     instead.colSpan = Math.max(1, ids.length);
-    const cells = answers ? ids.map((id) => answerCell(answers[id])) : [instead];
+    const cells = answers ? ids.map((id) => answerCell(id, answers[id])) : [instead];
     lines[index].replaceChildren(element("td", "hint", `${number}`), text, ...cells);
   };
   const drawAll = () => {
@@ -217,9 +217,11 @@ function tableView(table, results) {
   };
 }
 
-function answerCell(answer) {
+function answerCell(id, answer) {
   const { label, share } = summaryOf(answer);
-  return element("td", "", element("strong", "", label), " ", element("span", "share hint", share), " ", ...badges(answer));
+  const cell = element("td", "", element("strong", "", label), " ", element("span", "share hint", share), " ", badge("review", answer));
+  cell.dataset.question = id;
+  return cell;
 }
 
 onPick(find("open"), find("file-picker"), ([picked]) => openFile(picked));
