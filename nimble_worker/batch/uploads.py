@@ -4,7 +4,7 @@ The page sends each row as an ordinary job in between, so the server keeps nothi
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -36,6 +36,7 @@ class _Upload(BaseModel):
     delimiter: Literal[",", ";", "\t", "|"] | None = None
     header_row: int | None = Field(None, ge=0)
     no_quotes: bool = False
+    keep_short_rows: bool = False
 
 
 class _Answered(_Upload):
@@ -47,13 +48,16 @@ def read_rows(body: bytes) -> dict[str, Any]:
     """Each row has a `state` or an `error`. Without a column of texts there are only the columns."""
     upload = _Upload.model_validate_json(body)
     with _opened(upload) as table:
-        column = table.find(upload.column or TEXT_COLUMN)
+        column = None
+        with suppress(SettingsError):  # several fit, so the user chooses
+            column = table.find(upload.column or TEXT_COLUMN)
         return {
-            "columns": table.columns,
+            # A repeated heading names all its columns together.
+            "columns": table.columns + [column] * (column not in (None, *table.columns)),
             "column": column,
             "encoding": table.file.encoding,
             "total": table.total,
-            "blank": table.blank,
+            "skipped": table.skipped,
             "rows": [] if column is None else list(_states(RowJobs(table, (), [column]))),
         }
 
@@ -96,6 +100,7 @@ def _opened(upload: _Upload) -> Iterator[Table]:
         delimiter=upload.delimiter,
         header_row=upload.header_row,
         no_quotes=upload.no_quotes,
+        keep_short_rows=upload.keep_short_rows,
     )
     with TemporaryDirectory() as folder:
         path = Path(folder, "upload.csv")

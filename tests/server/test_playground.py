@@ -17,37 +17,55 @@ from nimble_worker.core.job import Option, Question
 from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.question_sets import BUILT_IN, load_questions
 from tests import support
-from tests.server.rig import Running, eventually
+from tests.server.rig import PATIENCE, Running, eventually
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 AWKWARD = 'It\'s "$HOME" `id` \\n \\ é 😀 !!\nsecond line'
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all the tests, as opening it takes longer than most of them."""
     names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         pytest.skip("Chromium is not on PATH; install it, or set CHROMIUM")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-quic", "--disable-gpu"])
+        context = browser.new_context(
+            permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce"
+        )
+        context.set_default_timeout(1000 * PATIENCE)
+        yield context.new_page()
 
 
 @pytest.fixture
-def visit(browser):
-    faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+def visit(tab):
+    faults, urls = [], []
 
-        def opened(api):
-            page = context.new_page()
-            page.on("pageerror", faults.append)
-            page.on("request", lambda request: request.url.startswith(api.url) or faults.append(request.url))
-            page.goto(api.url)
-            expect(page.locator("#readiness")).to_have_text("Ready")
-            return page
+    def note_error(error):
+        faults.append(error)
 
-        yield opened
+    def note_request(request):
+        if not request.url.startswith(tuple(urls)):
+            faults.append(request.url)
+
+    def opened(api):
+        urls.append(api.url)
+        tab.set_viewport_size({"width": 1000, "height": 700})
+        tab.goto(f"{api.url}/playground/icon.svg")
+        tab.evaluate("localStorage.clear(), sessionStorage.clear()")
+        tab.goto(api.url)
+        expect(tab.locator("#readiness")).to_have_text("Ready")
+        return tab
+
+    tab.on("pageerror", note_error)
+    tab.on("request", note_request)
+    yield opened
+    tab.goto("about:blank")
+    tab.remove_listener("pageerror", note_error)
+    tab.remove_listener("request", note_request)
     assert faults == []
 
 
@@ -248,7 +266,7 @@ def test_each_mistake_is_marked_at_its_field_and_nothing_is_sent(visit, api, sco
 
 def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scorer):
     page = visit(api)
-    card = add_choice(page, "a.b", "\n".join(map(str, range(256))))
+    card = add_choice(page, "a.b", ",".join(map(str, range(256))))
     page.click("#classify")
     expect_mistake(card.get_by_label("Options"), "“Options” has 256 options; a choice takes 1 to 255.")
 
@@ -256,6 +274,11 @@ def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scor
     scorer.error = PromptTooLongError(("questions", "team"), "the limit is 9, so shorten the state")
     page.click("#classify")
     expect_mistake(page.locator("#text"), "the limit is 9, so shorten the text.")
+
+    give(page, "#picker", "state.png", png("red"))
+    scorer.error = InvalidJobError(("images", 0), "is too wide")
+    page.click("#classify")
+    expect_mistake(page.locator("#text"), "“state.png” is too wide.")
 
 
 def test_options_keep_the_order_typed_and_a_lone_line_is_a_list(visit, api, scorer):
@@ -315,9 +338,10 @@ def test_a_set_is_loaded_kept_through_a_reload_and_downloaded_unchanged(visit, a
         "x: y",
         "1",
     ]
-    other_tab = visit(api)
-    expect(other_tab.locator(".question")).to_have_count(3)
-    expect(other_tab.locator("#text")).to_have_value("")
+    page.evaluate("sessionStorage.clear()")  # as in a new tab
+    page.reload()
+    expect(page.locator(".question")).to_have_count(3)
+    expect(page.locator("#text")).to_have_value("")
 
 
 def test_work_that_presets_replaced_can_be_had_back(visit, api):
@@ -432,7 +456,7 @@ def test_a_task_is_chosen_and_shows_its_own_questions_and_what_is_unfamiliar(vis
     team = page.locator(".answer").first
     expect(team.locator("strong")).to_have_text(expected.choice)
     expect(team.locator(".badge")).to_have_text(["review"])
-    expect(page.locator("#answers .notice")).to_contain_text("Unfamiliar")
+    expect(page.locator("#answers .notice")).to_contain_text(["Unfamiliar", "Text: 100% of the characters"])
     page.get_by_label("Python", exact=True).check()
     exec(page.locator("#snippet").text_content(), names := {})
     assert names["response"].json()["model"] == "routing"
@@ -467,11 +491,12 @@ def test_a_dropped_csv_is_answered_and_downloaded_as_batch_would(visit, tasks_ap
     )
     answered(page)
     expect(page.locator(".counts")).to_have_text(
-        re.compile("^4 of 6 rows answered · 2 with an error.*1 blank")
+        re.compile("^4 of 6 rows answered · 2 with an error.*1 row skipped as blank")
     )
     expect(page.locator("th")).to_have_text(["Row", "Text", "team", "refund"])
     expect(page.locator("td:first-child")).to_have_text(["2", "5", "6", "7", "8", "9"])
     expect(page.locator("tr").last).to_contain_text("unfamiliar")
+    expect(page.locator("td.mistake")).to_contain_text(["The text is blank", "Has 3 cells"])
     assert page.locator("main img, main b").count() == 0
 
     saved = downloaded(page, "#download").read_bytes()
@@ -502,12 +527,27 @@ def test_a_csv_says_what_it_needs_and_a_stopped_run_accounts_for_every_row(visit
     ]
 
 
+def test_a_title_and_a_footer_are_accounted_for_and_a_footer_can_be_kept(visit, api):
+    page = visit(api)
+    give(page, "#file-picker", "t.csv", b"May\ntext,id,team\nlate,1,a\nlost,2,b\n\nPrinted on Monday\n")
+    answered(page)
+    skipped = "1 row skipped as blank and 1 row skipped above the header"
+    expect(page.locator(".counts")).to_have_text(f"2 of 3 rows answered · 1 with an error · {skipped}")
+    expect(page.locator("td.mistake")).to_contain_text("set “Keep short rows”")
+    page.click("#reading summary")
+    page.get_by_label("Keep short rows").check()
+    expect(page.locator("#stale")).to_be_visible()
+    answered(page)
+    expect(page.locator(".counts")).to_have_text(f"3 of 3 rows answered · {skipped}")
+
+
 def test_a_rows_refusal_harms_no_other_row_and_a_full_queue_is_waited_for(visit, api, scorer):
+    too_long = PromptTooLongError(("questions", "team"), "the limit is 9, so shorten the state")
     errors = iter([None, OverloadedError("full"), None])
     enqueue = scorer.enqueue
 
     def failing(job):
-        scorer.error = InvalidJobError(("state",), "is odd") if job.state == "odd" else next(errors)
+        scorer.error = too_long if job.state == "odd" else next(errors)
         return enqueue(job)
 
     page = visit(api)
@@ -515,4 +555,7 @@ def test_a_rows_refusal_harms_no_other_row_and_a_full_queue_is_waited_for(visit,
     give(page, "#file-picker", "t.csv", b"text\nodd\none\ntwo\n")
     answered(page)
     expect(page.locator(".counts")).to_have_text("2 of 3 rows answered · 1 with an error")
+    expect(page.locator("td.mistake")).to_have_text(
+        "Too long for this model: the limit is 9, so shorten the text."
+    )
     assert [job.state for job in scorer.jobs] == ["odd", "one", "two", "two"]

@@ -38,10 +38,19 @@ def test_the_key_guards_them_and_a_bad_body_is_refused(http, route):
 def test_every_row_has_a_text_or_an_error_or_is_counted_as_blank(http, encoding, delimiter, end):
     text = 'id|Text\n1|"Café\nclosed"\n|\n3|\n4|late\n'.replace("|", delimiter).replace("\n", end)
     table = upload(http, text.encode(encoding)).json()
-    assert (table["column"], table["total"], table["blank"]) == ("Text", 3, 1)
+    assert (table["column"], table["total"], table["skipped"]) == ("Text", 3, "1 row skipped as blank")
     first, empty, last = table["rows"]
     assert (first, last) == ({"number": 2, "state": "Café\nclosed"}, {"number": 6, "state": "late"})
     assert (empty["number"], "is blank" in empty["error"]["message"]) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "column"),
+    [(b"Text,TEXT", ["Text", "TEXT"], None), (b"text,text", ["text_1", "text_2", "text"], "text")],
+)
+def test_columns_of_like_names_are_offered_to_choose_from(http, header, columns, column):
+    table = upload(http, header + b"\na,b\n").json()
+    assert (table["columns"], table["column"]) == (columns, column)
 
 
 def test_a_cell_never_names_a_file_on_the_server(http):

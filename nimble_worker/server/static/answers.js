@@ -2,6 +2,7 @@
 
 import { element, find } from "./dom.js";
 import { asText } from "./json.js";
+import { reworded } from "./mistakes.js";
 
 const MOST_SHOWN = 8;
 const UNFAMILIAR = "Unfamiliar: this is unlike the rows that the model was trained on, so check its answers.";
@@ -13,8 +14,8 @@ const likeliest = (options) => options.reduce((leader, option) => (option.share 
 /** `ranked` is for a model's own questions: their order means nothing, and there may be thousands. */
 export function showAnswers(result, ranked) {
   const all = Object.entries(result.answers);
-  const notices = [...(all.some(([, answer]) => answer.unfamiliar) ? [UNFAMILIAR] : []), ...(result.warnings ?? [])];
-  const isTag = ([, answer]) => ranked && answer.type === "noul";
+  const notices = [...(all.some(([, answer]) => answer.unfamiliar) ? [UNFAMILIAR] : []), ...(result.warnings ?? []).map(reworded)];
+  const isTag = ([, answer]) => ranked && answer.type === "noul" && all.length > MOST_SHOWN;
   const tags = all.filter(isTag).sort(([, a], [, b]) => b.noul - a.noul);
   const draw = ([id, answer]) => card(id, answer, ranked);
   find("answers").replaceChildren(

@@ -6,7 +6,7 @@ import { find } from "./dom.js";
 import "./drops.js";
 import { checked, fieldAt, readQuestions, thresholdIn } from "./editor.js";
 import { readImages } from "./images.js";
-import { Mistakes, sentence, unmark, unmarkAll } from "./mistakes.js";
+import { labelOf, Mistakes, reworded, sentence, unmark, unmarkAll } from "./mistakes.js";
 import { keepWork, restoreWork } from "./sets.js";
 import * as snippets from "./snippets.js";
 import { classifyFile, fileVersion, hasFile } from "./table.js";
@@ -92,16 +92,13 @@ async function showFailure(error) {
 
 /** The server's refusal, at its field and under that field's label. */
 function mistakeOf({ code, location: [part, id, key] = [], reason }) {
-  const say = (field, subject) => {
-    const words = `${subject} ${reason}`.replace(/\bstate\b/g, "text").replace(/\bnoul\b/g, "yes or no");
-    return field?.checkVisibility() && new Mistakes([field, sentence(words.trim())]);
-  };
+  const say = (field, subject) => reason && field.checkVisibility() && new Mistakes([field, sentence(`${subject} ${reworded(reason)}`)]);
   if (code === "prompt_too_long") return say(find("text"), "Too long for this model:");
   if (part === "state") return say(find("text"), "The text");
-  if (part === "images") return say(find("text"), `${readImages()[id]?.name ?? "Images"}:`);
+  if (part === "images") return say(find("text"), readImages()[id] ? `“${readImages()[id].name}”` : "Images:");
   if (part !== "questions") return null;
   const field = fieldAt(id, key);
-  return field ? say(field, `“${field.labels[0].querySelector("span").textContent}”`) : say(find("add"), "The set");
+  return field ? say(field, labelOf(field)) : say(find("add"), "The set");
 }
 
 function showBusy(isBusy) {

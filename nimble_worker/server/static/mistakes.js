@@ -40,4 +40,8 @@ export function showAt(field, error, message = error.message) {
   (error instanceof Mistakes ? error : new Mistakes([field, message])).show();
 }
 
+export const labelOf = (field) => `“${field.labels[0].querySelector("span").textContent}”`;
+/** The API's words, as the page has them. */
+export const reworded = (reason) =>
+  reason.replace(/^state:/, "Text:").replace(/\b(the|this) state\b/g, "$1 text").replace(/\bnoul\b/g, "yes or no");
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");

@@ -4,18 +4,22 @@ import { badge, summaryOf } from "./answers.js";
 import { call, checkSize } from "./api.js";
 import { announceEdit, counted, download, element, find, onPick } from "./dom.js";
 import { ordered } from "./json.js";
-import { Mistakes, sentence, showAt, unmarkAll } from "./mistakes.js";
+import { labelOf, Mistakes, reworded, sentence, showAt, unmarkAll } from "./mistakes.js";
 
 const AT_ONCE = 4;
 const RETRY_SECONDS = [1, 2, 4];
 const LONGEST_SHOWN = 300;
+// Laying out a long table takes longer than a small model's answer.
+const REDRAW_MILLISECONDS = 500;
 // Any other error would strike the next row too, so it ends the run.
 const ROW_ERRORS = ["prompt_too_long", "job_quarantined", "scoring_failed", "deadline_exceeded"];
-// The reader's messages name `batch`'s flags. These are the fields that stand for them.
-const FLAGS = { "--encoding": "encoding", "--delimiter": "delimiter", "--header-row": "header-row", "--no-quotes": "no-quotes" };
+// The reader's messages name `batch`'s flags. Each has a field of that id.
+const FLAGS = ["encoding", "delimiter", "header-row", "no-quotes", "keep-short-rows"];
 
 // The open file: its name and bytes, and the latest reading of them.
 let file = null;
+
+const listed = (...facts) => facts.filter(Boolean).join(" · ");
 
 export const hasFile = () => Boolean(file);
 /** Differs whenever the rows may. */
@@ -30,8 +34,8 @@ export function openFile(picked) {
   });
   find("file-name").textContent = picked.name;
   find("column").replaceChildren();
-  for (const id of ["encoding", "delimiter", "header-row"]) find(id).value = "";
-  find("no-quotes").checked = find("reading").open = false;
+  for (const id of FLAGS) Object.assign(find(id), { value: "", checked: false });
+  find("reading").open = false;
   setFile({ name: picked.name, bytes });
   find("column").focus();
   reread();
@@ -63,6 +67,7 @@ async function readFile() {
       delimiter: find("delimiter").value || null,
       header_row: find("header-row").value ? Math.max(0, Math.trunc(find("header-row").value)) : null,
       no_quotes: find("no-quotes").checked,
+      keep_short_rows: find("keep-short-rows").checked,
     };
     const table = await call("playground/rows", upload);
     if (isCurrent()) showFile(table);
@@ -73,20 +78,27 @@ async function readFile() {
   }
 }
 
-function showFile({ columns, column, encoding, total, blank }) {
+function showFile({ columns, column, encoding, total, skipped }) {
   const none = Object.assign(new Option("Choose one", ""), { hidden: true });
   find("column").replaceChildren(none, ...columns.map((name) => new Option(name, name, false, name === column)));
-  const skipped = blank ? [`${counted(blank, "blank row")} skipped`] : [];
-  find("file-facts").textContent = [counted(total, "row"), ...skipped, `read as ${encoding.replace("-sig", "").toUpperCase()}`].join(" · ");
+  find("file-facts").textContent = listed(counted(total, "row"), skipped, `read as ${encoding.replace("-sig", "").toUpperCase()}`);
 }
 
 function mistakeOf(message) {
-  const flag = Object.keys(FLAGS).find((name) => message.includes(name));
-  if (!flag) return new Mistakes([find("column"), sentence(message.replaceAll("`", ""))]);
-  const field = find(FLAGS[flag]);
-  find("reading").open = true;
-  const label = `“${field.labels[0].querySelector("span").textContent}”`;
-  return new Mistakes([field, sentence(message.replace(`${flag}: `, "").replace(`give ${flag}`, `set ${flag}`).replaceAll(flag, label))]);
+  const flag = FLAGS.find((id) => message.includes(`--${id}`));
+  if (flag) find("reading").open = true;
+  return new Mistakes([find(flag ?? "column"), sentence(withLabels(message).replaceAll("`", ""))]);
+}
+
+function withLabels(message) {
+  const label = (text, id) => text.replace(`--${id}: `, "").replace(`give --${id}`, `set --${id}`).replaceAll(`--${id}`, labelOf(find(id)));
+  return FLAGS.reduce(label, message);
+}
+
+function rowMistake({ code, message }, column) {
+  if (code === "prompt_too_long") return sentence(`Too long for this model: ${reworded(message.replace(/^.*?: /s, ""))}`);
+  const subject = [`${column}: `, "state: "].find((start) => message.startsWith(start));
+  return sentence(subject ? `The text ${message.slice(subject.length)}` : withLabels(message));
 }
 
 /** Every row ends with answers or an error, also when the run is stopped or fails. */
@@ -158,15 +170,16 @@ function tableView(table, results) {
   const scroller = element("div", "scroller", element("table", "", element("thead", "", head), body));
   Object.assign(scroller, { tabIndex: 0, role: "region", ariaLabel: "The rows and their answers" });
   Object.assign(progress, { max: table.total, ariaLabel: "Rows done" });
-  let ids = [];
+  const changed = [];
+  let ids = [], redraw;
 
   const draw = (index) => {
     const { number, state = "" } = table.rows[index];
     const { answers, warnings = [], error } = results[index] ?? {};
     const text = element("td", "text", state.length > LONGEST_SHOWN ? `${state.slice(0, LONGEST_SHOWN)}…` : state);
     text.dir = "auto";
-    text.append(" ", badge("unfamiliar", ...Object.values(answers ?? {})), ...warnings.map((warning) => element("p", "warning", warning)));
-    const instead = error ? element("td", "mistake", sentence(error.message)) : element("td", "hint", "…");
+    text.append(" ", badge("unfamiliar", ...Object.values(answers ?? {})), ...warnings.map((warning) => element("p", "warning", reworded(warning))));
+    const instead = error ? element("td", "mistake", rowMistake(error, table.column)) : element("td", "hint", "…");
     instead.colSpan = Math.max(1, ids.length);
     const cells = answers ? ids.map((id) => answerCell(id, answers[id])) : [instead];
     lines[index].replaceChildren(element("td", "hint", `${number}`), text, ...cells);
@@ -180,9 +193,9 @@ function tableView(table, results) {
     const done = results.filter(Boolean);
     const having = (flag) => done.filter(({ answers = {} }) => Object.values(answers).some((answer) => answer[flag])).length;
     const errors = done.filter(({ error }) => error).length;
-    const notes = [[errors, "with an error"], [having("review"), "to review"], [having("unfamiliar"), "unfamiliar"], [table.blank, "blank and skipped"]];
+    const notes = [[errors, "with an error"], [having("review"), "to review"], [having("unfamiliar"), "unfamiliar"]];
     const said = notes.filter(([number]) => number).map(([number, what]) => `${number} ${what}`);
-    counts.textContent = [`${done.length - errors} of ${counted(table.total, "row")} answered`, ...said].join(" · ");
+    counts.textContent = listed(`${done.length - errors} of ${counted(table.total, "row")} answered`, ...said, table.skipped);
     progress.value = done.length;
   };
 
@@ -205,10 +218,15 @@ function tableView(table, results) {
         ids = Object.keys(answers);
         drawAll();
       }
-      draw(index);
-      count();
+      changed.push(index);
+      redraw ??= setTimeout(() => {
+        changed.splice(0).forEach(draw);
+        count();
+        redraw = null;
+      }, REDRAW_MILLISECONDS);
     },
     finish() {
+      clearTimeout(redraw);
       drawAll();
       count();
       progress.remove();
