@@ -16,11 +16,11 @@ from nimble_worker.core.strict_json import parse_unchecked, plain_json
 from nimble_worker.core.validation import Document, must_be, rule
 
 MAX_TEXTS = 1024
+SOME_TEXTS = Field(min_length=1, description=f"Up to {MAX_TEXTS} texts.")
 # What a client puts in a request: few enough for a slow model's deadline, and for any proxy.
 _BATCH_TEXTS, _BATCH_SIZE = 64, 2**17
 
 _OfOneJob = SkipJsonSchema[Annotated[Any, rule(not_, "belongs to a single job; here, give only states")]]
-_States = Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS)]
 _EXAMPLE: Any = {"states": [job_schema.EXAMPLE_TEXT], "questions": {"refund": {"type": "noul"}}}
 
 
@@ -32,7 +32,7 @@ class ManyJobs(Document, json_schema_extra={"examples": [_EXAMPLE]}):
     state: _OfOneJob = None
     images: _OfOneJob = None
     assets: _OfOneJob = None
-    states: Annotated[SkipValidation[_States], must_be(list, "a list of texts")]
+    states: Annotated[SkipValidation[Annotated[list[Any], SOME_TEXTS]], must_be(list, "a list of texts")]
     # Checked as a job's are.
     model: SkipValidation[str | None] = None
     questions: SkipValidation[job_schema.Questions | None] = None

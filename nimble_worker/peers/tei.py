@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, SkipValidation, StrictBool, StrictInt
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError
 from nimble_worker.core.job import Job, Truncation
 from nimble_worker.core.job_schema import EXAMPLE_TEXT
-from nimble_worker.core.many_jobs import MAX_TEXTS, check_count
+from nimble_worker.core.many_jobs import SOME_TEXTS, check_count
 from nimble_worker.core.result import Result
 from nimble_worker.core.validation import rule, wrong_type
 from nimble_worker.peers.classes import Asked, checked_text
@@ -30,7 +30,7 @@ class HubParameters(Options):
 class PredictRequest(Options, json_schema_extra={"examples": [_EXAMPLE]}):
     expected = "an object with inputs"
 
-    inputs: SkipValidation[str | _One | Annotated[list[_One], Field(min_length=1, max_length=MAX_TEXTS)]]
+    inputs: SkipValidation[str | _One | Annotated[list[_One], SOME_TEXTS]]
     raw_scores: StrictBool | None = Field(None, description="Uncalibrated logits, in place of probabilities.")
     truncate: StrictBool | None = Field(None, description="Without it, a text that is too long is refused.")
     truncation_direction: Literal["right", "left", "Right", "Left"] | None = None
@@ -73,6 +73,9 @@ class Predict:
         ]
 
     def reply(self, outcomes: Sequence[Result | NimbleError]) -> object:
+        match outcomes[0]:
+            case InvalidJobError(location=("model",), reason=reason) if self.jobs[0].model is None:
+                raise InvalidJobError(("model",), f"{reason}, in the URL /tasks/NAME/predict")
         rows = [self._predictions(result) for result in self._asked.results(outcomes, self._at)]
         return rows if self._is_nested else rows[0]
 

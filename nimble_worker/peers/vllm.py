@@ -12,7 +12,7 @@ from nimble_worker.core.errors import InvalidJobError, Location, NimbleError
 from nimble_worker.core.images import Image
 from nimble_worker.core.job import Job, Truncation
 from nimble_worker.core.job_schema import EXAMPLE_TEXT
-from nimble_worker.core.many_jobs import MAX_TEXTS, check_count
+from nimble_worker.core.many_jobs import SOME_TEXTS, check_count
 from nimble_worker.core.result import Result
 from nimble_worker.core.validation import rule
 from nimble_worker.peers.classes import Asked, checked_text
@@ -27,7 +27,7 @@ class ClassifyRequest(Options, json_schema_extra={"examples": [_EXAMPLE]}):
     expected = "an object with input or messages"
 
     model: str | None = None
-    input: SkipValidation[str | Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)] | None] = None
+    input: SkipValidation[str | Annotated[list[str], SOME_TEXTS] | None] = None
     messages: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="In place of input.")
     use_activation: StrictBool | None = Field(None, description="False gives uncalibrated logits.")
     truncate_prompt_tokens: Annotated[Annotated[StrictInt, Field(ge=-1)] | None, _NOT_ZERO] = Field(

@@ -112,8 +112,8 @@ def check_every_peer_on_the_catalogue(url, reference):
     assert predict(f"{url}/tasks/mood/predict?question=tone") == ranked(mood["tone"].probabilities)
     with pytest.raises(HfHubHTTPError, match=r'question: is needed.*"team", "refund"'):
         predict(f"{url}/tasks/routing/predict")
-    for path in ("/predict", "/tasks/spam/predict"):
-        with pytest.raises(HfHubHTTPError, match='name one of "mood", "refunds", "routing"'):
+    for path, hint in [("/predict", ", in the URL /tasks/NAME"), ("/tasks/spam/predict", "")]:
+        with pytest.raises(HfHubHTTPError, match=f'name one of "mood", "refunds", "routing"{hint}'):
             predict(url + path)
 
     reply = post(f"{url}/classify?question=team", {"model": "routing", "input": [TEXT, OTHER]}).json()
