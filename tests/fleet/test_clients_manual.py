@@ -15,21 +15,19 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()
 
 
 @pytest.mark.paddler
-def test_each_example_prints_what_its_comment_says(balancer, spawn, start_gateway, paddler_client_python):
+def test_each_example_prints_what_its_comment_says(balancer, spawn, start_gateway):
     (agent_line,) = re.findall(r"^\$ nimble-worker (agent .*)$", MANUAL, re.MULTILINE)
     spawn(command(*agent_line.replace("127.0.0.1:8060", balancer.management).split()))
     gateway = start_gateway("--balancer", balancer.inference)
     serving(balancer, "google/flan-t5-base")
-    addresses = {"1": balancer.inference, "2": balancer.openai, "0": gateway.url.removeprefix("http://")}
+    addresses = {"1": balancer.inference, "0": gateway.url.removeprefix("http://")}
     examples = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
     assert examples
 
     for example in examples:
-        is_native = "paddler_client" in example
-        if is_native and balancer.version < "4":
-            continue
         script = re.sub(r"127\.0\.0\.1:80[67](\d)", lambda found: addresses[found[1]], example)
-        python = paddler_client_python if is_native else sys.executable
-        ended = subprocess.run([python, "-c", script], capture_output=True, text=True, timeout=PATIENCE)
+        ended = subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE
+        )
         assert ended.returncode == 0, ended.stderr
         assert ended.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", example), example

@@ -43,6 +43,6 @@ def test_the_curl_example_is_answered(examples):
 
 def test_the_manual_lists_every_error_and_metric(api):
     for code, status in STATUSES.items():
-        assert re.search(rf"^\| {status} \|[^|]*`{code}`", MANUAL, re.MULTILINE), code
+        assert re.search(rf"{status} (`\w+`, )*`{code}`", MANUAL), code
     served = set(re.findall(r"# TYPE (nimble_\w+)", api.http.get("/metrics").text))
-    assert set(re.findall(r"^\| `(nimble_\w+)", MANUAL, re.MULTILINE)) == served
+    assert set(re.findall(r"`(nimble_\w+)", MANUAL)) == served
