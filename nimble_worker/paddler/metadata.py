@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from nimble_worker.core.calibration import set_digest
 from nimble_worker.core.job import Question
 from nimble_worker.core.scorer import ModelInfo
+from nimble_worker.core.task_names import fingerprint_id
 from nimble_worker.paddler.model_choice import ModelChoice
 
 
@@ -56,12 +57,11 @@ def metadata_of(
         metadata["warnings"] = json.dumps(list(warnings))
     if not tasks:
         return metadata
-    listed = {each.name: asdict(_served(each)) for each in tasks}
-    metadata["tasks"] = text = json.dumps(listed)
+    metadata["tasks"] = json.dumps({each.name: asdict(_served(each)) for each in tasks})
     if len(tasks) > 1:
         # So that a reader which knows of one model only still sees whether workers agree.
         answers = json.dumps({each.name: each.canary_answer for each in tasks})
-        whole = {"canary.answer": _digest(answers), "fingerprint.id": _digest(text)}
+        whole = {"canary.answer": _digest(answers), "fingerprint.id": fingerprint_id(tasks)}
         return metadata | {"general.name": f"{len(tasks)} tasks", **whole}
     (only,) = tasks
     metadata |= {"general.name": only.name, "canary.answer": only.canary_answer}

@@ -50,6 +50,8 @@ def _aspects(old: ServedTask, new: ServedTask) -> Iterator[str]:
     differing = {key for key in before.keys() & after.keys() if before[key] != after[key]}
     # Another build has other weights, and what follows a layout's + is the image libraries' versions.
     is_same_build = "precision" not in differing and _start(old, "device", ":") == _start(new, "device", ":")
+    if "id" not in before.keys() & after.keys() and _start(old, "device", ":") == _start(new, "device", ":"):
+        differing.discard("device")  # a forecast knows only its kind
     is_other_layout = "layout" in differing and _start(old, "layout", "+") != _start(new, "layout", "+")
     if (
         is_other_model := is_other_layout
