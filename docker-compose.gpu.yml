@@ -6,6 +6,9 @@ x-environment: &environment
   NIMBLE_DEVICE: cuda
 
 services:
+  model-check: # it needs no card
+    environment: *environment
+
   worker:
     image: &image nimble-worker:${RELEASE:-local}-gpu
     build: {target: gpu}

@@ -27,7 +27,7 @@ x-worker: &worker
   init: true
   read_only: true
   tmpfs: [/tmp]
-  volumes:
+  volumes: &worker-volumes
     - models:/models
     - ./catalogues:/catalogues:ro
     - ./agent_config:/etc/nimble:ro
@@ -36,6 +36,7 @@ x-worker: &worker
       aliases: [workers] # Prometheus scrapes every address of this name
   depends_on:
     paddler: {condition: service_healthy}
+    model-check: {condition: service_completed_successfully}
   stop_grace_period: 40s # the drain takes up to 25
   healthcheck:
     # /ready, so that --wait ends when jobs can be answered. A first start downloads and builds the model.
@@ -59,6 +60,20 @@ services:
       - paddler:/var/lib/paddler
     # Paddler fails its jobs at the signal, then idles ten seconds on open sockets, which only lengthens the gap.
     stop_grace_period: 2s
+
+  # A worker outlives a model that it cannot load, so without this `up --wait` would sit out its start_period.
+  model-check:
+    <<: *service
+    restart: "no"
+    image: nimble-model-check:${RELEASE:-local}
+    build: {context: ., target: cpu}
+    command: [pull, --dry-run]
+    environment: *worker-environment
+    init: true
+    read_only: true
+    tmpfs: [/tmp]
+    volumes: *worker-volumes
+    healthcheck: {disable: true}
 
   worker:
     <<: *worker

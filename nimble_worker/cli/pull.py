@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nimble_worker.cli.options import flag, with_settings
+from nimble_worker.cli.options import flag, switch, with_settings
 from nimble_worker.core.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def pull(
     settings: "Settings",
     output: Path | None = flag("DIR", "Write a folder that can be carried to another machine."),
+    dry_run: bool = switch("--dry-run", "Only check that a worker could load it; download no weights."),
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress
@@ -24,6 +25,9 @@ def pull(
 
     if settings.calibration:
         read_calibration(user_path(settings.calibration))
+    if dry_run:
+        _check(settings)
+        return
     folder = user_path(output) if output else None
     with loading_progress() as on_progress:
         if catalogue := catalogue_of(settings):
@@ -42,6 +46,22 @@ def device_to_build_for(settings: "ModelSettings") -> "Device":
     device = choose_device("auto").kind if wanted == "auto" else wanted
     check_tunings(settings.tunings, device, settings.lanes)
     return device
+
+
+def _check(settings: "Settings") -> None:
+    from contextlib import nullcontext
+
+    from nimble_worker.fleet.operations.forecast import check_here
+    from nimble_worker.store.built import LoadableModel
+    from nimble_worker.store.catalogues import naming, settings_by_task
+    from nimble_worker.store.task_folder import catalogue_of
+
+    catalogue = catalogue_of(settings)
+    unchecked, opened = set(), dict["ModelSettings", LoadableModel]()
+    for name, its_settings in (settings_by_task(catalogue, settings) if catalogue else {"": settings}).items():
+        with naming(name) if name else nullcontext():
+            unchecked.add(check_here(its_settings, device_to_build_for(its_settings), opened))
+    print(*(f"not checked: {what}" for what in sorted(filter(None, unchecked))), "No fault found.", sep="\n")
 
 
 def _pull_model(settings: "Settings", output: Path | None, on_progress: "OnProgress") -> Path:

@@ -17,6 +17,7 @@ DEPLOY = ROOT / "deploy"
 _DOCKERFILES = {
     "nimble-paddler": DEPLOY / "paddler" / "Dockerfile",
     "nimble-worker": ROOT / "Dockerfile",
+    "nimble-model-check": ROOT / "Dockerfile",
     "nimble-gateway": ROOT / "Dockerfile",
 }
 
@@ -73,7 +74,7 @@ def from_compose(name, service):
     aliases = (service["networks"].get("default") or {}).get("aliases", [])
     mounts = [volume["target"] for volume in service.get("volumes", [])]
     checks = [_image_check(check) for check in instructions(service["image"], "HEALTHCHECK")]
-    if "healthcheck" in service:
+    if "test" in service.get("healthcheck", {}):
         checks.append(service["healthcheck"]["test"][1:])
     return _container(service["image"], [name, *aliases], service.get("command"), own, mounts, checks)
 

@@ -1,22 +1,26 @@
 """What this machine can tell of a model before the workers are asked for it. No weights are downloaded.
 
-It imports ONNX Runtime, so only the commands that change a state import it.
+It imports ONNX Runtime, so only the commands that check a model import it.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+
+from huggingface_hub import is_offline_mode
 
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.calibration import Calibration
 from nimble_worker.core.errors import DownloadError, ModelAccessError, ModelNotFoundError
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.core.text_files import user_path
+from nimble_worker.graph.builder import Device
 from nimble_worker.paddler.metadata import ServedTask, question_digests
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.store.built import DIGEST_CHARACTERS, LoadableModel
 from nimble_worker.store.catalogues import naming, settings_by_task
 from nimble_worker.store.own_questions import own_questions
-from nimble_worker.store.recipe import recipe_for
-from nimble_worker.store.resolve import device_wanted, finished_folder, open_model
+from nimble_worker.store.recipe import Recipe, recipe_for
+from nimble_worker.store.resolve import device_wanted, finished_folder, open_model, target_for
 from nimble_worker.store.task_folder import catalogue_of, task_folder
 from nimble_worker.tasks.folder import Task
 
@@ -58,6 +62,28 @@ def forecast_of(choice: ModelChoice, settings: ModelSettings) -> Forecast:
     return forecast
 
 
+def check_here(
+    settings: ModelSettings, device: Device, opened: dict[ModelSettings, LoadableModel]
+) -> str | None:
+    """For a worker with this machine's disks and network: a model out of reach is an error too.
+
+    Of one model or task. Returns what was not checked.
+    """
+    with suppress(DownloadError):
+        own_questions(settings)
+        if not (is_offline_mode() or finished_folder(settings)):
+            target_for(recipe := recipe_for(settings), settings, device)
+            return _only_configuration(recipe)
+    # Nothing is left to download, or nothing can be, so opening it tells whether the cache is enough.
+    open_model(settings, device, ignore_progress, opened)
+    return None
+
+
+def _only_configuration(recipe: Recipe) -> str:
+    _ = recipe.description
+    return f"the weights of {recipe.name}, of which only the configuration was read"
+
+
 class _Checker:
     """Looks at each model once."""
 
@@ -86,8 +112,7 @@ class _Checker:
                 )
                 return model.own_calibration
             recipe = recipe_for(settings)
-            _ = recipe.description
-            self.unchecked.append(f"the weights of {recipe.name}, of which only the configuration was read")
+            self.unchecked.append(_only_configuration(recipe))
             return Calibration.uniform(recipe.temperature())
         except _ONLY_HERE as error:
             self.unchecked.append(
