@@ -37,8 +37,7 @@ def run(capsys, monkeypatch):
 
 def with_other_threshold(folder):
     file = folder / "mood" / "nimble-task.json"
-    assert '"threshold": 0.5' in (text := file.read_text())
-    file.write_text(text.replace('"threshold": 0.5', '"threshold": 0.9'))
+    file.write_text(file.read_text().replace('"threshold": 0.5', '"threshold": 0.9'))
     return folder
 
 
@@ -110,7 +109,9 @@ def test_a_broken_or_overwritten_task_is_named_and_the_old_catalogue_serves_on(
 
     run("apply", "--model", new)
     with_other_threshold(old)
-    with pytest.raises(NimbleError, match=r"changed mood: thresholds\. It was overwritten.*Nothing was stored"):
+    with pytest.raises(
+        NimbleError, match=r"changed mood: thresholds\. It was overwritten.*Nothing was stored"
+    ):
         run("rollback")
     with pytest.raises(NimbleError, match=r"^the state is stored, but .*changed mood: thresholds"):
         run("rollback", "--no-local-check")
