@@ -58,7 +58,9 @@ def _check(settings: "Settings") -> None:
 
     catalogue = catalogue_of(settings)
     unchecked, opened = set(), dict["ModelSettings", LoadableModel]()
-    for name, its_settings in (settings_by_task(catalogue, settings) if catalogue else {"": settings}).items():
+    for name, its_settings in (
+        settings_by_task(catalogue, settings) if catalogue else {"": settings}
+    ).items():
         with naming(name) if name else nullcontext():
             unchecked.add(check_here(its_settings, device_to_build_for(its_settings), opened))
     print(*(f"not checked: {what}" for what in sorted(filter(None, unchecked))), "No fault found.", sep="\n")
