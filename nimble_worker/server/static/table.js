@@ -105,7 +105,8 @@ function rowMistake({ code, message }, column) {
 export async function classifyFile(job, signal, showFacts) {
   const table = await readFile();
   signal.throwIfAborted();
-  if (table.column === null) throw new Mistakes([find("column"), "Choose the column that holds the texts."]);
+  find("reading").open ||= table.column === null;
+  if (table.column === null) throw new Mistakes([find("column"), "Choose the column that holds the texts. If the file has no header, set “Header row” to 0."]);
   const results = table.rows.map(({ error }) => error && { error });
   const waiting = [...results.keys()].filter((index) => !results[index]);
   const view = tableView(table, results);
@@ -195,7 +196,7 @@ function tableView(table, results) {
     const errors = done.filter(({ error }) => error).length;
     const notes = [[errors, "with an error"], [having("review"), "to review"], [having("unfamiliar"), "unfamiliar"]];
     const said = notes.filter(([number]) => number).map(([number, what]) => `${number} ${what}`);
-    counts.textContent = listed(`${done.length - errors} of ${counted(table.total, "row")} answered`, ...said, table.skipped);
+    counts.textContent = listed(`${(done.length - errors).toLocaleString("en")} of ${counted(table.total, "row")} answered`, ...said, table.skipped);
     progress.value = done.length;
   };
 
