@@ -16,6 +16,7 @@ MAX_JOB_IMAGE_BYTES = 24 * 2**20
 
 SEND_CONTENT = "send the file's content, in base64 or a base64 data URI: no URL is fetched and no path read"
 
+_TOO_LARGE = f"is larger than the limit of {MAX_IMAGE_BYTES} bytes"
 _LONGEST_PATH_SHOWN = 200
 _DATA_URI = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 # A JPEG's base64 begins with a slash too.
@@ -50,9 +51,12 @@ def from_base64(text: object, at: Location = ()) -> bytes:
         raise InvalidJobError(at, f"is a URL or a path; {SEND_CONTENT}")
     try:
         digits = text.encode("ascii").translate(None, b" \t\r\n")
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+        # Two of its bytes may be padding.
+        if len(digits) * 3 // 4 - 2 <= MAX_IMAGE_BYTES:
+            return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except ValueError:
         raise InvalidJobError(at, f"is not valid base64; {SEND_CONTENT}") from None
+    raise InvalidJobError(at, _TOO_LARGE)
 
 
 def local_images(files: Iterable[ImageFile] | ImageFile) -> tuple[Image, ...]:
@@ -75,7 +79,7 @@ def within_limits(images: Iterable[Image]) -> tuple[Image, ...]:
         if not image.data:
             raise InvalidJobError(image.location, "is an empty file")
         if len(image.data) > MAX_IMAGE_BYTES:
-            raise InvalidJobError(image.location, f"is larger than the limit of {MAX_IMAGE_BYTES} bytes")
+            raise InvalidJobError(image.location, _TOO_LARGE)
         if total > MAX_JOB_IMAGE_BYTES:
             raise InvalidJobError(
                 image.location,

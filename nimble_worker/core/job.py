@@ -16,7 +16,8 @@ from nimble_worker.core.strict_json import MAX_VALUES, parse_json, plain_json
 MAX_JOB_SIZE = 8 * 2**20
 MAX_DOCUMENT_SIZE = MAX_JOB_SIZE + MAX_JOB_IMAGE_BYTES * 4 // 3
 
-_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+# Several times as fast as a set of two characters. No image's text ends in a backslash.
+_STRING = r'"[^"]*+(?:(?<=\\)"[^"]*+)*+"'
 _IMAGES = rf'"(?:images|data_base64)"\s*+:[\s\[]*+(?:{_STRING}[\s,]*+)*+'
 
 Content = str | Mapping[str, Any] | Sequence[Any]

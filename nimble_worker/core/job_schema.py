@@ -203,7 +203,11 @@ _IS_SHORT = rule(
     lambda key: f"is a placeholder of {len(key)} characters; the limit is {_LONGEST_PLACEHOLDER}",
 )
 _Placeholder = Annotated[str, _IS_SHORT, rule(_has_text, "has a blank placeholder")]
-_Assets = Annotated[dict[_Placeholder, Asset], _FAIL_FAST]
+# So that thousands are not checked one by one. With fewer, the error names the first that is too many.
+_FEW = rule(
+    lambda found: len(found) <= 64 * MAX_IMAGES, f"has too many images; the limit is {MAX_IMAGES} a job"
+)
+_Assets = Annotated[dict[_Placeholder, Asset], _FAIL_FAST, _FEW]
 _STATE_OR_IMAGES: list[Any] = [
     {"required": ["state"], "properties": {"state": {"type": ["string", "object", "array"], "minLength": 1}}},
     {"required": ["images"], "properties": {"images": {"type": "array", "minItems": 1}}},

@@ -75,7 +75,8 @@ def _check_amount(data: bytes, location: Location) -> None:
     strings = values = size = 0
     in_string, escape = False, b""
     for start in range(0, len(data), _STEP_BYTES):
-        step = (escape + data[start : start + _STEP_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if b"\\" in (step := escape + data[start : start + _STEP_BYTES]):
+            step = step.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if step.endswith(b"\\") else b""
         pieces = step.split(b'"')
         outside = b"".join(pieces[in_string::2]).translate(None, b" \t\r\n")

@@ -1,7 +1,6 @@
 """Which jobs are let in, and in what order they run."""
 
 import asyncio
-import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -18,9 +17,6 @@ _FEW_TURNS = 8
 # One request takes at most this share of the queue's places, however many jobs it has.
 _LARGEST_SHARE = 1 / 8
 _TURNS_TIMED = 8
-# How long turns are kept free after two tasks were answered, and how many a task may hold for each free one.
-_MIXED_SECONDS = 300
-_HELD_PER_FREE_TURN = 3
 
 
 def queue_full(limit: int) -> OverloadedError:
@@ -28,7 +24,7 @@ def queue_full(limit: int) -> OverloadedError:
 
 
 class Turns:
-    """The jobs that a model or a fleet has at once. A free turn goes to the queue that holds the fewest."""
+    """The jobs that a model has at once. A free turn goes to the queue that holds the fewest."""
 
     def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.capacity = self.free = capacity
@@ -41,35 +37,13 @@ class Turns:
             self._queues.setdefault(changed)
         else:
             self._queues.pop(changed, None)
-        while self._queues and self._may_start(queue := min(self._queues, key=lambda each: each.running)):
+        while self._queues and self.free:
+            queue = min(self._queues, key=lambda each: each.running)
             self.free -= 1
             queue.start_next()
             del self._queues[queue]
             if queue.waiting:
                 self._queues[queue] = None
-
-    def answered(self, task: str) -> None:
-        """A job of this task has been answered."""
-
-    def _may_start(self, queue: "Admission") -> bool:
-        return self.free > 0
-
-
-class FleetTurns(Turns):
-    """A fleet's models run side by side, so a quick task need not wait for a slow one's job to end."""
-
-    _last_task: str | None = None
-    _mixed_until = -math.inf
-
-    def answered(self, task: str) -> None:
-        if self._last_task not in (None, task):
-            self._mixed_until = self.clock() + _MIXED_SECONDS
-        self._last_task = task
-
-    def _may_start(self, queue: "Admission") -> bool:
-        if self.clock() < self._mixed_until:
-            return queue.running < _HELD_PER_FREE_TURN * self.free
-        return self.free > 0
 
 
 class Admission:
@@ -85,7 +59,7 @@ class Admission:
     """
 
     def __init__(self, turns: Turns, max_queue: int, deadline: float) -> None:
-        self.turns, self._capacity, self._clock = turns, turns.capacity, turns.clock
+        self._turns, self._capacity, self._clock = turns, turns.capacity, turns.clock
         self._max_queue, self._deadline = max_queue, deadline
         self.admitted = self.running = 0
         # Requests that have arrived whole, and are on their way here.
@@ -138,7 +112,7 @@ class Admission:
         """A request's later jobs are not new, and so never go first."""
         called = asyncio.get_running_loop().create_future()
         (self.waiting.appendleft if not is_new and self._is_newest_first else self.waiting.append)(called)
-        self.turns.call_next(self)
+        self._turns.call_next(self)
         try:
             # Shielded, so that `called` is done only if this job was counted as running.
             await asyncio.shield(called)
@@ -148,10 +122,10 @@ class Admission:
         finally:
             if called.done():
                 self.running -= 1
-                self.turns.free += 1
+                self._turns.free += 1
             else:
                 self.waiting.remove(called)
-            self.turns.call_next(self)
+            self._turns.call_next(self)
 
     def start_next(self) -> None:
         self.running += 1

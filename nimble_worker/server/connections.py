@@ -81,9 +81,7 @@ class HttpConnection(H11Protocol):
     def shutdown(self) -> None:
         self._is_stopping = True
         self._progressed()
-        if self._held:
-            (_, data), self._held = self._held, None
-            super().data_received(data)
+        self._let_go()
         self.shedder = None
         super().shutdown()
 
@@ -97,6 +95,8 @@ class HttpConnection(H11Protocol):
             self.transport.close()
 
     def drop_if_stalled(self, now: float) -> None:
+        # The routes time an upload.
+        self._let_go()
         is_due = now - self.progress_at > (STOPPING_SECONDS if self._is_stopping else IDLE_SECONDS)
         # The upload and the job have deadlines of their own.
         if is_due and (not self._has_request or self.flow.write_paused):
@@ -105,6 +105,11 @@ class HttpConnection(H11Protocol):
     @property
     def _unread(self) -> int:
         return self.transport.get_write_buffer_size()
+
+    def _let_go(self) -> None:
+        if self._held:
+            (_, data), self._held = self._held, None
+            super().data_received(data)
 
     def _arrived(self) -> None:
         if self._expected_by:
@@ -126,7 +131,7 @@ class HttpConnection(H11Protocol):
         if len(data) < request.size:
             self._held = request, data
             return b""
-        if len(data) > request.size or (queue := shedder.queue_of(data[request.body_at :])) is None:
+        if len(data) > request.size or (queue := shedder.queue_of(request, data)) is None:
             return data
         if not queue.will_be_full:
             queue.expected.add(self)

@@ -5,7 +5,7 @@ from functools import partial
 from nimble_worker.core.errors import InvalidJobError
 from nimble_worker.core.scorer import LocalModels, Scorer
 from nimble_worker.core.task_names import ANY_MODEL
-from nimble_worker.server.admission import Admission, FleetTurns, Turns
+from nimble_worker.server.admission import Admission, Turns
 
 # A gateway takes its clients' word for the tasks there are. Names beyond these share a queue.
 _MOST_NAMES = 64
@@ -15,18 +15,18 @@ class Queues:
     def __init__(self, scorer: Scorer, max_queue: int, deadline: float) -> None:
         self._new = partial(Admission, max_queue=max_queue, deadline=deadline)
         self._models = scorer if isinstance(scorer, LocalModels) else None
-        self._fleet = FleetTurns(scorer.capacity)
+        self._capacity = scorer.capacity
         if self._models:
             turns = {key: Turns(capacity) for key, capacity in self._models.capacities.items()}
             self._queues = {
                 task: self._new(turns[self._models.model_of(task)]) for task in self._models.tasks
             }
         else:
-            self._queues = {ANY_MODEL: self._new(self._fleet)}
+            self._queues = {ANY_MODEL: self._new(Turns(self._capacity))}
         # Where every job goes, if that is known before a job is read.
         self.only = next(iter(self._queues.values())) if self._models and len(self._queues) == 1 else None
         # For jobs that the scorer will refuse at once.
-        self._unknown = self._new(Turns(scorer.capacity))
+        self._unknown = self._new(Turns(self._capacity))
 
     @property
     def admitted(self) -> int:
@@ -55,5 +55,6 @@ class Queues:
                 }
             if len(self._queues) >= _MOST_NAMES:
                 return self._queues[ANY_MODEL]
-            self._queues[name] = self._new(self._fleet)
+            # The fleet's client shares its limit among tasks itself.
+            self._queues[name] = self._new(Turns(self._capacity))
         return self._queues[name]

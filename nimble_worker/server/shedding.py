@@ -8,6 +8,7 @@ import json
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from http import HTTPStatus
 from random import getrandbits
 
 from nimble_worker.core.errors import NimbleError
@@ -18,13 +19,19 @@ from nimble_worker.server.envelope import REQUEST_ID_HEADERS, SAFE_ID
 from nimble_worker.server.errors import error_response
 from nimble_worker.server.jobs import Jobs
 
-_HEAD = re.compile(r"POST /v1/(?:systemone|chat/completions) HTTP/1\.1(?:\r\n[A-Za-z0-9-]+: [ -~]*)+")
+_HEAD = re.compile(
+    r"POST (?P<path>/v1/(?:systemone|chat/completions|decisions)|/classify|/"
+    r"|(?:/tasks/(?P<task>[\w.-]+))?/predict) HTTP/1\.1(?:\r\n[A-Za-z0-9-]+: [ -~]*)+",
+    re.ASCII,
+)
 _LONGEST_HEAD = 4096
 _NOT_PLAIN = frozenset({"transfer-encoding", "content-encoding", "expect", "upgrade", "origin"})
 
 
 @dataclass(frozen=True, slots=True)
 class PlainRequest:
+    path: str
+    task: str | None
     body_at: int
     size: int
     closes: bool
@@ -45,20 +52,25 @@ class Shedder:
     def refusal(self, request: PlainRequest, queue: Admission) -> bytes:
         self._jobs.metrics.count_refusal()
         request_id = request.request_id or b"%032x" % getrandbits(128)
-        return request_id.join(_reply(queue.limit, request.closes))
+        return request_id.join(_reply(request.path, queue.limit, request.closes))
 
-    def queue_of(self, body: bytes) -> Admission | None:
+    def queue_of(self, request: PlainRequest, data: bytes) -> Admission | None:
         queues = self._jobs.queues
         if queues is None or queues.only:
             return queues.only if queues else None
+        if request.path.endswith(("/", "/predict")):
+            return queues.of(request.task)
+        if rb"\"model\"" in data:
+            # A chat message may be a job that names a task of its own.
+            return None
         try:
-            task = json.loads(body).get("model")
+            task = json.loads(data[request.body_at :]).get("model")
         except (ValueError, AttributeError, RecursionError):
             return None
         return queues.of(task) if isinstance(task, str | None) else None
 
     def _parsed(self, head: bytes) -> PlainRequest | None:
-        if not _HEAD.fullmatch(text := head.decode("latin-1")):
+        if not (found := _HEAD.fullmatch(text := head.decode("latin-1"))):
             return None
         lines = [line.split(":", 1) for line in text.split("\r\n")[1:]]
         headers = {name.lower(): value.strip() for name, value in lines}
@@ -80,15 +92,20 @@ class Shedder:
             return None
         offered = headers.get("x-request-id", "")
         request_id = offered.encode() if SAFE_ID.fullmatch(offered) else b""
-        return PlainRequest(len(head) + 4, len(head) + 4 + int(length), connection == "close", request_id)
+        body_at = len(head) + 4
+        return PlainRequest(
+            found["path"], found["task"], body_at, body_at + int(length), connection == "close", request_id
+        )
 
 
 @lru_cache(256)
-def _reply(limit: int, closes: bool) -> list[bytes]:
+def _reply(path: str, limit: int, closes: bool) -> list[bytes]:
     """In pieces, between which the request's id goes."""
-    response = error_response(queue_full(limit))
+    response = error_response(queue_full(limit), path)
     response.headers.update(dict.fromkeys(REQUEST_ID_HEADERS, "\0") | {"x-content-type-options": "nosniff"})
     if closes:
         response.headers["connection"] = "close"
-    head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
-    return (b"HTTP/1.1 503 Service Unavailable\r\n%s\r\n%s" % (head, response.body)).split(b"\0")
+    status = HTTPStatus(response.status_code)
+    head = f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode()
+    head += b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+    return (b"%s\r\n%s" % (head, response.body)).split(b"\0")

@@ -30,9 +30,7 @@ async def score_in_turn(
         try:
             async with queue.turn(is_new=is_new):
                 called.set()
-                result = await scorer.score(replace(job, pin=pin) if pin else job)
-                queue.turns.answered(result.model)
-                settle(index, result)
+                settle(index, await scorer.score(replace(job, pin=pin) if pin else job))
         except NimbleError as error:
             settle(index, error)
 

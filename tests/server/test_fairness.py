@@ -29,6 +29,10 @@ def test_a_task_with_a_full_queue_takes_nothing_from_one_on_another_model():
         assert refusal(api.post(job() | {"model": "slow"})) == (503, "overloaded")
         assert api.post(job() | {"model": "fast"}).status_code == 200
         assert refusal(api.post(job() | {"model": "neither"})) == (422, "invalid_job")
+        messages = [{"role": "user", "content": json.dumps(job() | {"model": "fast"})}]
+        assert api.http.post("/v1/chat/completions", json={"model": "slow", "messages": messages}).is_success
+        by_path = [api.http.post(f"/tasks/{name}/predict", json={"inputs": "a"}) for name in models]
+        assert ["retry-after" in reply.headers for reply in by_path] == [True, False]
         assert refusal(api.post(content=b"[")) == (400, "invalid_json")
         models["slow"].release()
         assert {status_on(connection) for connection in waiting} == {200}
@@ -66,7 +70,6 @@ class Gated:
     async def score(self, job):
         self.started += job.state
         await self._gate.acquire()
-        return SimpleNamespace(model=job.state)
 
     async def ask(self, states, task=None):
         jobs = [job_from(job(state) | {"model": task}) for state in states]
@@ -124,17 +127,14 @@ def test_tasks_on_one_model_share_its_turns_but_not_a_queue():
     asyncio.run(run())
 
 
-@pytest.mark.parametrize(("answered", "started"), [("ss", "s" * 8), ("sf", "s" * 6 + "f")])
-def test_a_gateway_keeps_turns_free_only_while_its_fleet_answers_several_tasks(answered, started):
+def test_at_a_gateway_a_task_does_not_wait_for_the_turns_of_another():
     async def run():
-        scorer = Gated(8)
-        await scorer.ask(answered)
-        await scorer.finish(2)
+        scorer = Gated(4)
         await scorer.ask("s" * 20, "slow")
         await scorer.ask("f", "fast")
-        return scorer.started[2:]
+        return scorer.started
 
-    assert asyncio.run(run()) == started
+    assert asyncio.run(run()) == "ssssf"
 
 
 @pytest.fixture

@@ -272,3 +272,8 @@ def test_a_pinned_fingerprint_is_never_answered_by_another(api, scorer):
     assert (
         pinned.headers["x-nimble-fingerprint"] == pinned.json()["fingerprint"]["id"] == scorer.fingerprint.id
     )
+
+
+def test_countless_assets_are_refused_by_their_number(api):
+    reply = api.post(job() | {"assets": {f"<{number}>": {"part": 0} for number in range(2000)}})
+    assert reply.json()["error"]["message"] == "assets: has too many images; the limit is 16 a job"

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from nimble_worker.server.connections import HttpConnection
 from nimble_worker.server.jobs import Jobs
 from tests.server.rig import PATIENCE, eventually, job, refusal, status_on
 
@@ -24,16 +25,28 @@ def full(serve, scorer):
         yield api
 
 
-def test_a_plain_request_gets_the_routes_refusal_without_reaching_them(full, scorer, monkeypatch):
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/v1/systemone",
+        "/v1/chat/completions",
+        "/v1/decisions",
+        "/classify",
+        "/",
+        "/predict",
+        "/tasks/a/predict",
+    ],
+)
+def test_a_plain_request_gets_the_routes_refusal_without_reaching_them(full, scorer, monkeypatch, path):
     headers = KEY | {"x-request-id": "trace-1"}
     with monkeypatch.context() as patched:
         patched.delattr(Jobs, "respond")
-        plain = full.post(content=BODY, headers=headers)
+        plain = full.http.post(path, content=BODY, headers=headers)
         ids = {full.post(content=BODY, headers=KEY).headers["x-request-id"] for _ in range(2)}
-    routed = full.post(content=iter([BODY]), headers=headers)
+    routed = full.http.post(path, content=iter([BODY]), headers=headers)
     del routed.headers["date"]
 
-    assert refusal(plain) == (503, "overloaded")
+    assert plain.status_code == routed.status_code in (429, 503)
     assert (plain.content, dict(plain.headers)) == (routed.content, dict(routed.headers))
     assert (len(ids), full.metric("nimble_jobs_total", outcome="overloaded")) == (2, 4)
     assert refusal(full.post(content=BODY)) == (401, "unauthorized")
@@ -41,7 +54,9 @@ def test_a_plain_request_gets_the_routes_refusal_without_reaching_them(full, sco
     eventually(lambda: full.post(content=BODY, headers=KEY).is_success)
 
 
-def test_a_job_whose_queue_empties_while_its_body_comes_is_answered(full, scorer):
+def test_a_job_whose_queue_empties_while_its_body_comes_is_answered(full, scorer, monkeypatch):
+    # Or a slow machine's next sweep would take it to the routes while the queue is full.
+    monkeypatch.setattr(HttpConnection, "drop_if_stalled", lambda *_: None)
     connection = full.connect()
     connection.sendall(HEAD % len(BODY) + BODY[:5])
     assert full.metric("nimble_jobs_in_flight") == 2
