@@ -1,5 +1,6 @@
 """`nimble-worker serve`: the HTTP API and its playground."""
 
+import gc
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -49,7 +50,11 @@ def serve(
     from nimble_worker.server.server import Server
 
     async def open_scorer() -> "Scorer":
-        return _gateway(settings) if settings.balancer else await _local_model(settings, server.fail)
+        scorer = _gateway(settings) if settings.balancer else await _local_model(settings, server.fail)
+        # Or each full collection would go through all that has been loaded.
+        gc.collect()
+        gc.freeze()
+        return scorer
 
     server = Server(open_scorer, settings, uploads.ROUTES)
 

@@ -4,8 +4,11 @@ On its way through h11 and the routes, a refusal costs a fifth of a small model'
 the capacity would leave the model nothing. Any request that is not plain goes that way all the same.
 """
 
+import asyncio
 import json
 import re
+import time
+from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
@@ -25,6 +28,10 @@ _HEAD = re.compile(
     re.ASCII,
 )
 _LONGEST_HEAD = 4096
+# In a flood, the event loop rests, so that refusals come in batches. Waking for each one takes the
+# processor and its cache from the model, and doubles its cost.
+_FLOOD_GAP_SECONDS, _FLOOD_REFUSALS = 0.002, 32
+_WORK_SECONDS, _REST_SECONDS = 0.001, 0.02
 _NOT_PLAIN = frozenset({"transfer-encoding", "content-encoding", "expect", "upgrade", "origin"})
 
 
@@ -43,6 +50,8 @@ class Shedder:
         self._jobs, self._access = jobs, access
         # A client sends much the same head each time.
         self._read_head = lru_cache(1024)(self._parsed)
+        self._refused_at: deque[float] = deque(maxlen=_FLOOD_REFUSALS)
+        self._will_rest = False
 
     def plain_request(self, data: bytes) -> PlainRequest | None:
         """The request that `data` starts with, if it is plain."""
@@ -51,6 +60,10 @@ class Shedder:
 
     def refusal(self, request: PlainRequest, queue: Admission) -> bytes:
         self._jobs.metrics.count_refusal()
+        self._refused_at.append(time.monotonic())
+        if not self._will_rest and self._is_flooded:
+            self._will_rest = True
+            asyncio.get_running_loop().call_later(_WORK_SECONDS, self._rest)
         request_id = request.request_id or b"%032x" % getrandbits(128)
         return request_id.join(_reply(request.path, queue.limit, request.closes))
 
@@ -68,6 +81,17 @@ class Shedder:
         except (ValueError, AttributeError, RecursionError):
             return None
         return queues.of(task) if isinstance(task, str | None) else None
+
+    @property
+    def _is_flooded(self) -> bool:
+        """Never with several tasks, as a rest would delay those whose queues are empty."""
+        times, queues = self._refused_at, self._jobs.queues
+        is_fast = len(times) == _FLOOD_REFUSALS and times[-1] - times[0] < len(times) * _FLOOD_GAP_SECONDS
+        return is_fast and queues is not None and queues.only is not None
+
+    def _rest(self) -> None:
+        time.sleep(_REST_SECONDS)
+        self._will_rest = False
 
     def _parsed(self, head: bytes) -> PlainRequest | None:
         if not (found := _HEAD.fullmatch(text := head.decode("latin-1"))):

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 
 from nimble_worker.core.errors import InvalidJobError, NimbleError, OverloadedError
 from nimble_worker.core.job import job_from
-from nimble_worker.server import app
+from nimble_worker.server import app, shedding
 from nimble_worker.server.jobs import ManyCall
 from nimble_worker.server.queues import Queues
 from nimble_worker.server.turns import score_in_turn
@@ -39,6 +39,23 @@ def test_a_task_with_a_full_queue_takes_nothing_from_one_on_another_model():
     finally:
         models["slow"].release()
         api.stop()
+
+
+@pytest.mark.parametrize(("names", "rests"), [(["slow"], True), (["slow", "fast"], False)])
+def test_a_flooded_server_rests_only_if_no_other_task_would_wait_for_it(monkeypatch, names, rests):
+    rested, models = [], {name: FakePipeline() for name in names}
+    monkeypatch.setattr(shedding, "_FLOOD_GAP_SECONDS", 600)
+    monkeypatch.setattr(shedding, "time", SimpleNamespace(monotonic=lambda: 0, sleep=rested.append))
+    catalogue = Pipelines(models, {name: name for name in models}, models, is_catalogue=True)
+    api, held = Running(lambda: catalogue, max_queue=0).when_ready(), job("hold") | {"model": "slow"}
+    try:
+        with api.begin(held), api.begin(held):
+            eventually(lambda: len(models["slow"].held) == 2)
+            assert {status_on(api.begin(held)) for _ in range(40)} == {503}
+    finally:
+        models["slow"].release()
+        api.stop()
+    assert bool(rested) == rests
 
 
 def test_at_a_gateway_each_task_has_a_queue_but_made_up_names_get_no_more_than_a_few():
