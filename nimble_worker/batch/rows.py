@@ -26,6 +26,8 @@ class Reader:
     headed: Sequence[tuple[object, str]] = ()
     # The rows left out there that are not blank. Complete once `rows` has been read to its end.
     above_header: Sequence[int] = ()
+    # What may have been misread, in words. Complete then too.
+    doubts: Sequence[str] = ()
 
     @property
     def columns(self) -> Sequence[str]:

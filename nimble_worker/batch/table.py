@@ -55,6 +55,8 @@ class Table:
                 self.total += 1
         self.columns = list(reader.columns or keys)
         self._repeated, self.above_header = repeated_headings(reader.headed), len(reader.above_header)
+        for doubt in reader.doubts:
+            log.warning(doubt)
         if above := reader.above_header:
             rows = f"rows {above[0]} to {above[-1]}" if above[1:] else f"row {above[0]}"
             say = log.warning if options.header_row is None else log.info

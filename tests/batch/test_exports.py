@@ -55,6 +55,15 @@ def test_exports_with_different_headers_joined_end_to_end_are_refused(tmp_path, 
 
 
 @GRIDS
+def test_a_row_that_is_like_the_header_is_read_once_the_header_is_named(tmp_path, caplog, kind):
+    rows = [["name", "type", "text"], ["id", "int", "The key"], ["name", "text", "What it is called"]]
+    with pytest.raises(SettingsError, match="--header-row 1 if it is only a row"):
+        read(path := grid(tmp_path, kind, rows))
+    assert states(path, header_row=1) == ["The key", "What it is called"]
+    assert "3 is read as a row; if it is a second header" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv"])
 def test_a_footer_is_error_rows_unless_short_rows_are_kept(batch, tmp_path, kind):
     rows = [[text, key, queue] for key, text, queue in (HEADER, *ROWS)]
     path = grid(tmp_path, kind, [*rows, [], ["Open requests"], ["Printed on Monday"]])
@@ -62,6 +71,15 @@ def test_a_footer_is_error_rows_unless_short_rows_are_kept(batch, tmp_path, kind
     assert [row.get("error", {}).get("row") for row in done.rows] == [None, None, None, 6, 7]
     assert (done.status, "3 rows answered, 2 failed, 1 skipped as blank" in done.stderr) == (3, True)
     assert batch(path, "--keep-short-rows").status == 0
+
+
+@GRIDS
+@pytest.mark.parametrize("width", [2, 3])
+def test_unlabelled_texts_after_a_blank_row_are_answered_with_a_warning(tmp_path, caplog, kind, width):
+    rows = [[text, key, queue] for key, text, queue in (HEADER, *ROWS)]
+    rows += [["", "", ""], ["It leaks", "", ""], ["No hot water", "", ""]]
+    assert states(grid(tmp_path, kind, [row[:width] for row in rows])) == [*TEXTS, "It leaks", "No hot water"]
+    assert "6 may begin a footer" in caplog.text
 
 
 @GRIDS
@@ -76,21 +94,30 @@ def test_a_blank_row_within_the_table_makes_no_footer_of_what_follows(tmp_path, 
     [
         ("key,text,queue", "T-9,Good morning\nthe tap drips,repairs", 2),
         ("key,text,queue", "T-9,Hi\nthe tap drips\nRegards,repairs", 3),
-        ("key,queue,text", "T-9,repairs,Good morning\nthe tap drips", 2),
+        ("key,text,queue", "T-9,Hi\n\nmy 2 taps drip,repairs", 3),
     ],
 )
 def test_each_line_of_a_row_that_a_line_break_split_gets_an_error(tmp_path, delimiter, header, broken, lines):
     whole = [",".join(record[name] for name in header.split(",")) for record in RECORDS]
     path = saved(tmp_path, "a.csv", "\n".join([header, broken, *whole]).replace(",", delimiter))
     found = states(path)
-    assert all(f"lines 2 to {lines + 1} look like one row" in state for state in found[:lines])
-    assert found[lines:] == TEXTS
+    assert len(found) == len(list(filter(None, broken.split("\n")))) + len(TEXTS)
+    assert all(f"lines 2 to {lines + 1} look like one row" in state for state in found[: -len(TEXTS)])
+    assert found[-len(TEXTS) :] == TEXTS
+
+
+def test_a_full_row_is_answered_whatever_line_follows_it(batch, tmp_path):
+    done = batch(saved(tmp_path, "a.csv", "key,text\n1,Too hot\n2,Too cold\nApril\n3,No light\n"))
+    assert [row["key"] for row in done.rows if "answers" in row] == ["1", "2", "3"]
+    assert re.search("line 4 has fewer cells.*a line break.*--keep-short-rows", "".join(done.logged))
 
 
 @pytest.mark.parametrize(
     ("content", "texts"),
     [
         ("key,text,queue\n1,Too hot\n2,Too cold\n3,No light,repairs\n", ["Too hot", "Too cold", "No light"]),
+        ("key,text,queue\n1,Too hot\n,Too cold\n3,No light,repairs\n", ["Too hot", "Too cold", "No light"]),
+        ("by,text,queue\nAl,Too hot\nJo Li,Thanks\nBo,No light,repairs\n", ["Too hot", "Thanks", "No light"]),
         ("text,note\nToo hot,call back\nThanks\nNo light,sent on\n", ["Too hot", "Thanks", "No light"]),
         ("text,queue\nToo hot\nThanks,accounts\nNo light,repairs\n", ["Too hot", "Thanks", "No light"]),
     ],
@@ -101,7 +128,12 @@ def test_rows_that_only_leave_out_their_last_blanks_are_read(tmp_path, content, 
 
 @pytest.mark.parametrize(
     "content",
-    ['text\n"Roomy, at last\nQuiet\nA gap of 2"\nCheap\n', 'n,text\n1,"Roomy\n2,Quiet\n3,A 2"\n4,Cheap\n'],
+    [
+        'text\n"Roomy, at last\nQuiet\nA gap of 2"\nCheap\n',
+        'n,text\n1,"Roomy\n2,Quiet\n3,A 2"\n4,Cheap\n',
+        'n;text\n1;"Roomy\n\n2;Quiet\n3;A 2"\n4;Cheap\n',
+        'n\ttext\n1\t"Roomy\t\n2\tQuiet\n3\tA 2"\n4\tCheap\n',
+    ],
 )
 def test_stray_quotes_that_may_join_rows_get_a_warning(tmp_path, caplog, content):
     path = saved(tmp_path, "a.csv", content)

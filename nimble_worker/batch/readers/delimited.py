@@ -6,18 +6,17 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 from nimble_worker.batch.columns import quoted
 from nimble_worker.batch.input_file import InputFile, ReadOptions
-from nimble_worker.batch.readers.grid import Grid
+from nimble_worker.batch.readers.grid import Grid, Warn
 from nimble_worker.batch.readers.header import Header, Record, find_header, headings, is_spaced, sample_of
 from nimble_worker.batch.readers.short_rows import Checked, with_splits_marked
 from nimble_worker.batch.rows import as_text, is_blank
 from nimble_worker.core.errors import SettingsError
-from nimble_worker.core.logs import log
 
 _DELIMITERS = (",", ";", "\t", "|")
 _NAMED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
@@ -29,6 +28,10 @@ _BACKSLASH = re.compile(r'(\\["\\])|\\')
 # Above a job's own limit, yet it keeps an unclosed quote from drawing a whole file into memory.
 _MAX_CELL_LENGTH = 2**26
 _SAMPLE_CHARACTERS = 2**22
+_SHORT = (
+    "has fewer cells than the header, and each such row is read as ending in blanks; "
+    "is it a footer, or a line break in a cell without quotes round it? If not, give --keep-short-rows"
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class _Dialect:
     # Whether the header is the first record, so that none is left out.
     is_at_the_top: bool
 
-    @property
+    @cached_property
     def width(self) -> int:
         return len(self.header.cells)
 
@@ -69,46 +72,51 @@ class _Dialect:
         )
 
 
-class _Checker:
-    """Gives an error to a record that is cut in the wrong places, and warns once of what may be."""
+def _checked(
+    dialect: _Dialect, options: ReadOptions, rows: Iterable[Checked], warn: Warn
+) -> Iterator[Checked]:
+    """Gives an error to a record that is cut in the wrong places, and warns of one that may be."""
+    width = dialect.width
+    if not options.keep_short_rows:
+        header = headings(dialect.header.cells)
+        rows = with_splits_marked(
+            rows, width, [cells for _, cells in dialect.body if headings(cells) != header]
+        )
+    for row in rows:
+        number, cells, error = row
+        if error is None:
+            if len(cells) > width:
+                error = _overflow(dialect, cells)
+            elif len(cells) < width and not options.keep_short_rows and not all(map(is_blank, cells)):
+                warn(number, _SHORT)
+            error = error or _joined_rows(dialect, number, cells, warn)
+        yield row if error is None else row._replace(error=error)
 
-    def __init__(self, file_name: str, dialect: _Dialect, *, keep_short_rows: bool) -> None:
-        self._file_name, self._dialect, self._keep_short_rows = file_name, dialect, keep_short_rows
-        self._width, self._warned = dialect.width, set[str]()
 
-    def __call__(self, rows: Iterable[Checked]) -> Iterator[Checked]:
-        if self._width > 1 and not self._keep_short_rows:
-            header = headings(self._dialect.header.cells)
-            sample = [cells for _, cells in self._dialect.body if headings(cells) != header]
-            rows = with_splits_marked(rows, self._width, sample)
-        for row in rows:
-            error = row.error or self._error_of(row.number, row.cells)
-            yield row._replace(error=error) if error else row
+def _overflow(dialect: _Dialect, cells: Sequence[Any]) -> str | None:
+    width = dialect.width
+    # A blank last cell may be all that was pushed out, by a comma and its space in the text.
+    is_shifted = any(cell.startswith(" ") for cell in cells[1:width]) and dialect.consistency
+    if is_shifted or not all(map(is_blank, cells[width:])):
+        cause = f"is a {quoted(dialect.delimiter)} in a cell without quotes round it?"
+        return f"has {len(cells)} cells, and the header {width}; {cause}"
+    return None
 
-    def _error_of(self, line: int, cells: Sequence[Any]) -> str | None:
-        width, delimiter = self._width, self._dialect.delimiter
-        if extra := cells[width:]:
-            # A blank last cell may be all that was pushed out, by a comma and its space in the text.
-            is_shifted = any(cell.startswith(" ") for cell in cells[1:width]) and self._dialect.consistency
-            if is_shifted or not all(map(is_blank, extra)):
-                cause = f"is a {quoted(delimiter)} in a cell without quotes round it?"
-                return f"has {len(cells)} cells, and the header {width}; {cause}"
-        if len(cells) < width and not self._keep_short_rows and not all(map(is_blank, cells)):
-            self._warn(line, "has fewer cells than the header; each such row is read as ending in blanks")
-        # Many programs write tabs without quoting, so two stray quotes enclose whole rows.
-        text = delimiter.join(cells)
-        lines = re.split("\r\n?|\n", text) if "\n" in text or "\r" in text else []
-        if lines and (width == 1 or all(each.count(delimiter) == width - 1 for each in lines)):
-            remedy = "give --no-quotes if quotes are plain text"
-            if delimiter == "\t" and width > 1:
-                return f"is {len(lines)} rows joined by quotes; {remedy}"
-            self._warn(line, f"has quotes that join lines which could be rows of their own; {remedy}")
+
+def _joined_rows(dialect: _Dialect, number: int, cells: Sequence[Any], warn: Warn) -> str | None:
+    """Many programs write tabs without quoting, so two stray quotes enclose whole rows."""
+    text = dialect.delimiter.join(cells)
+    if "\n" not in text and "\r" not in text:
         return None
-
-    def _warn(self, line: int, doubt: str) -> None:
-        if doubt not in self._warned:
-            self._warned.add(doubt)
-            log.warning(f"{self._file_name}, line {line} {doubt}")
+    width, delimiter, lines = dialect.width, dialect.delimiter, re.split("[\r\n]+", text)
+    are_whole = width == 1 or all(line.count(delimiter) == width - 1 for line in lines)
+    has_tabs = delimiter == "\t" and text.count("\t") >= len(cells)
+    remedy = "give --no-quotes if quotes are plain text"
+    if are_whole and has_tabs and width > 1:
+        return f"is {len(lines)} rows joined by quotes; {remedy}"
+    if are_whole or has_tabs:
+        warn(number, f"has quotes that join lines which could be rows of their own; {remedy}")
+    return None
 
 
 def read_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> Grid:
@@ -116,20 +124,22 @@ def read_delimited(file: InputFile, options: ReadOptions, wanted: Sequence[str])
     if not dialects:
         if options.header_row:
             raise SettingsError(f"--header-row: no row begins on line {options.header_row} of {file.name}")
-        return Grid(file.name, list, Header(0, [], 0))
+        return Grid(file.name, list, Header(0, [], 0), options)
     best, *others = dialects
     if others and best.width > 1 and others[0].score == best.score:
         either = f"{quoted(best.delimiter)} or by {quoted(others[0].delimiter)}"
         raise SettingsError(f"{file.name} could be cut by {either}; say which with --delimiter")
     delimiter = best.delimiter if best.width > 1 or not others else _NO_DELIMITER
     records = partial(_records, file, delimiter, options.no_quotes, spaced=best.is_spaced)
-    if not options.no_quotes and _has_escaped_quotes(file, records):
-        log.warning(f'{file.name} is read with \\" as a quote, since its quotes fit no other way')
+    if is_escaped := not options.no_quotes and _has_escaped_quotes(file, records):
         records = partial(records, escaped=True)
         best = _dialect(file, options, wanted, best.delimiter, escaped=True) or best
-    keep = bool(options.keep_short_rows)
-    check = _Checker(file.name, best, keep_short_rows=keep)
-    return Grid(file.name, records, best.header.confirmed(file.name), check, keep_short_rows=keep)
+    grid = Grid(
+        file.name, records, best.header.confirmed(file.name), options, partial(_checked, best, options)
+    )
+    if is_escaped:
+        grid.doubts = [f'{file.name} is read with \\" as a quote, since its quotes fit no other way']
+    return grid
 
 
 def _has_escaped_quotes(file: InputFile, records: Callable[..., Iterable[Record]]) -> bool:

@@ -39,14 +39,14 @@ def read_excel(file: InputFile, options: ReadOptions, wanted: Sequence[str]) -> 
     if not headers:
         if options.header_row:
             raise SettingsError(f"--header-row: row {options.header_row} of {file.name} is empty")
-        return Grid(file.name, list, Header(0, [], 0))
+        return Grid(file.name, list, Header(0, [], 0), options)
     most = max(header.found for header in headers.values())
     matching = [sheet for sheet, header in headers.items() if header.found == most]
     if len(matching) > 1:
         raise SettingsError(f"{file.name} has the sheets {listed(matching)}; choose one with --sheet")
     header = headers[matching[0]].confirmed(file.name)
     records = partial(book.filled_records, matching[0], book.merged_below(matching[0], header.number))
-    return Grid(file.name, records, header, keep_short_rows=bool(options.keep_short_rows))
+    return Grid(file.name, records, header, options)
 
 
 class _Workbook:

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nimble_worker.batch.columns import column_names, unused
+from nimble_worker.batch.input_file import ReadOptions
 from nimble_worker.batch.readers.header import Header, Record, headings
 from nimble_worker.batch.readers.short_rows import Checked, with_footer_marked
 from nimble_worker.batch.rows import Reader, Row, is_blank
 from nimble_worker.core.errors import SettingsError
+
+# Of a row's number, and a doubt about it.
+Warn = Callable[[int, str], None]
 
 
 class Grid(Reader):
@@ -21,13 +25,13 @@ class Grid(Reader):
         file_name: str,
         records: Callable[[], Iterable[Record]],
         header: Header,
-        check: Callable[[Iterable[Checked]], Iterable[Checked]] | None = None,
-        *,
-        keep_short_rows: bool = False,
+        options: ReadOptions,
+        check: Callable[[Iterable[Checked], Warn], Iterable[Checked]] | None = None,
     ) -> None:
         self.header = header
         self._file_name, self._records, self._check = file_name, records, check
-        self._keep_short_rows, self._blank = keep_short_rows, "" if check else None
+        self._options, self._warned = options, set[str]()
+        self._blank, self._unit = "" if check else None, "line" if check else "row"
         self._names, self._headings = column_names(header.cells), headings(header.cells)
         self.headed = list(zip(header.cells, self._names, strict=True))
         self._hidden = {index for index, cell in enumerate(header.cells) if is_blank(cell)}
@@ -38,9 +42,15 @@ class Grid(Reader):
 
     def rows(self) -> Iterator[Row]:
         rows: Iterable[Checked] = self._body()
-        if not self._keep_short_rows:
-            rows = with_footer_marked(rows, len(self.header.cells))
-        return map(self._row, self._check(rows) if self._check else rows)
+        if not self._options.keep_short_rows:
+            rows = with_footer_marked(rows, len(self.header.cells), self._warn, is_sheet=not self._check)
+        return map(self._row, self._check(rows, self._warn) if self._check else rows)
+
+    def _warn(self, number: int, doubt: str) -> None:
+        """Once of each kind."""
+        if doubt not in self._warned:
+            self._warned.add(doubt)
+            self.doubts = [*self.doubts, f"{self._file_name}, {self._unit} {number} {doubt}"]
 
     def _body(self) -> Iterator[Checked]:
         above = []
@@ -53,6 +63,8 @@ class Grid(Reader):
 
     def _row(self, checked: Checked) -> Row:
         names, (number, cells, error) = self._names, checked
+        if len(cells) == len(names) and not self._hidden:
+            return Row(number, dict(zip(names, cells, strict=False)), error)
         if not self._check and not all(map(is_blank, cells[len(names) :])):
             for index in range(len(names), len(cells)):
                 names.append(unused(f"column_{index + 1}", names))
@@ -72,11 +84,14 @@ class Grid(Reader):
             return None
         if (found := headings(cells)) == self._headings:
             return "repeats the header"
-        if self.header.is_like(self._headings, found):
-            row = "line" if self._check else "row"
+        if not self.header.is_like(self._headings, found):
+            return None
+        if self._options.header_row is None:
+            unit, first = self._unit, self.header.number
             raise SettingsError(
-                f"{self._file_name}, {row} {number}: a second header, which differs from that in {row} "
-                f"{self.header.number}; save each export as a file of its own, or give "
-                f"--header-row {number} to leave out what is above it"
+                f"{self._file_name}, {unit} {number}: a second header, which differs from that in {unit} "
+                f"{first}; save each export as a file of its own, or give --header-row {number} to leave "
+                f"out what is above it, or --header-row {first} if it is only a row"
             )
+        self._warn(number, "is read as a row; if it is a second header, the rows below it are misread")
         return None

@@ -1,12 +1,18 @@
-"""Tells a row that only leaves out its last blank cells from a part of a row, or a line of a footer."""
+"""Tells a row that only leaves out its last blank cells from a part of a row, or a line of a footer.
 
-from collections.abc import Iterable, Iterator, Sequence
+A row with all its cells is never given an error here: its file says that it is whole.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nimble_worker.batch.rows import as_text, is_blank
 
 _MAX_FOOTER_ROWS = 20
 _REMEDY = "give --keep-short-rows if it is a whole row"
+# A digit in its first word.
+_ID = re.compile(r"\s*\S{0,80}\d")
 
 
 class Checked(NamedTuple):
@@ -15,80 +21,78 @@ class Checked(NamedTuple):
     error: str | None = None
 
 
-def with_footer_marked(rows: Iterable[Checked], width: int) -> Iterator[Checked]:
-    """A footer follows a blank row, begins with a lone cell, and has no row as full as any above it."""
+def with_footer_marked(
+    rows: Iterable[Checked], width: int, warn: Callable[[int, str], None], *, is_sheet: bool
+) -> Iterator[Checked]:
+    """A footer follows a blank row, and has only its first column filled. So may new rows with no labels yet.
+
+    Only a lack of delimiters tells them apart, so a sheet's, or one that is padded, gets a warning.
+    """
     held: list[Checked] = []
-    fewest, after_gap, is_double_spaced, count = 0, False, False, 0
+    after_gap, any_filled, any_short = False, False, is_sheet
     for row in rows:
-        filled = len(row.cells) - sum(map(is_blank, row.cells))
-        # Of two columns, a text without its label is as likely, unless the second cell is not even there.
-        is_lone = filled == 1 and (width > 2 or len(row.cells) < width)
-        if filled < fewest and (held or (is_lone and after_gap and not is_double_spaced)):
-            held.append(row)
-            if not filled or len(held) <= _MAX_FOOTER_ROWS:
+        cells = row.cells
+        is_lone = (len(cells) < 2 or is_blank(cells[1])) and all(map(is_blank, cells[2:]))
+        if is_lone and all(map(is_blank, cells)):
+            after_gap = any_filled
+            if held:
+                held.append(row)
                 continue
-            yield from held
+        elif after_gap and (is_lone or (held and len(cells) < width)) and len(held) < _MAX_FOOTER_ROWS:
+            held.append(row)
+            continue
         else:
+            after_gap, any_filled = False, any_filled or not is_lone
+            any_short = any_short or len(cells) < width
             yield from held
-            yield row
-        if filled:
-            fewest = 1 if held else min(fewest or filled, filled)
-            is_double_spaced = count > 0 and after_gap and (is_double_spaced or count == 1)
-            count += 1
-        held, after_gap = [], not filled
-    error = f"is below the table, like a footer; {_REMEDY}"
-    for row in held:
-        yield row if all(map(is_blank, row.cells)) else row._replace(error=error)
+            held.clear()
+        yield row
+    if any_short or any(len(row.cells) >= width and not is_blank(row.cells[0]) for row in held):
+        if held:
+            warn(held[0].number, "may begin a footer, which is read as rows; if so, delete it")
+        yield from held
+    else:
+        yield from _marked(held, f"is below the table, like a footer; {_REMEDY}")
 
 
 def with_splits_marked(
     rows: Iterable[Checked], width: int, sample: Sequence[Sequence[object]]
-) -> Iterator[Checked]:
-    """Lines that a line break without quotes made of one row.
+) -> Iterable[Checked]:
+    """Short lines that together make one row, where full rows begin with an id and only the first does."""
+    firsts = [cells[0] for cells in sample if len(cells) == width and not is_blank(cells[0])]
+    return _with_splits_marked(rows, width) if firsts and all(map(_is_id, firsts)) else rows
 
-    The first ends in a column of prose, and the others do not begin as the sample's full rows all do.
-    """
-    full = [cells for cells in sample if len(cells) == width]
-    starts = {_shape(cells[0]) for cells in full}
-    prose = {at for cells in full for at, cell in enumerate(cells) if _shape(cell)[1]}
-    # Where rows begin with prose, the next line's first cell could be anything.
-    if len(starts) > 1 or not prose or (False, True) in starts:
-        yield from rows
-        return
+
+def _with_splits_marked(rows: Iterable[Checked], width: int) -> Iterator[Checked]:
     parts: list[Checked] = []
-    cells = 0
+    count = 0
     for row in rows:
-        if parts and not row.error and _goes_on(row, cells == width, starts):
-            parts.append(row)
-            cells += max(0, len(row.cells) - 1)
-            continue
-        yield from _marked(parts, cells >= width)
-        if not row.error and len(row.cells) - 1 in prose and _shape(row.cells[0]) in starts:
-            parts, cells = [row], len(row.cells)
-        else:
+        cells = row.cells
+        if parts and (row.error or (cells and (is_blank(cells[0]) or _is_id(cells[0])))):
+            yield from parts
             parts = []
+        if parts:
+            parts.append(row)
+            count += max(0, len(cells) - 1)
+            if count >= width:
+                lines = f"lines {parts[0].number} to {row.number} look like one row"
+                cause = "with a line break in a cell without quotes round it"
+                yield from _marked(parts, f"{lines}, {cause}; {_REMEDY}")
+                parts = []
+        elif 1 < len(cells) < width and not row.error and _is_id(cells[0]):
+            parts, count = [row], len(cells)
+        else:
             yield row
-    # A lone cell under the last full row may be a total.
-    yield from _marked(parts, cells >= width and bool(parts) and len(parts[0].cells) < width)
+    yield from parts
 
 
-def _goes_on(row: Checked, is_complete: bool, starts: set[tuple[bool, bool]]) -> bool:
-    if all(map(is_blank, row.cells)):
-        return not is_complete and len(row.cells) < 2
-    return _shape(row.cells[0]) not in starts and (len(row.cells) == 1 or not is_complete)
+def _marked(rows: list[Checked], error: str) -> list[Checked]:
+    return [row if all(map(is_blank, row.cells)) else row._replace(error=error) for row in rows]
 
 
-def _marked(parts: list[Checked], make_a_row: bool) -> list[Checked]:
-    if len(parts) < 2 or not make_a_row:
-        return parts
-    error = (
-        f"lines {parts[0].number} to {parts[-1].number} look like one row, "
-        f"with a line break in a cell without quotes round it; {_REMEDY}"
-    )
-    return [part if all(map(is_blank, part.cells)) else part._replace(error=error) for part in parts]
+def _is_lone(cells: Sequence[object]) -> bool:
+    return all(map(is_blank, cells[1:]))
 
 
-def _shape(cell: object) -> tuple[bool, bool]:
-    """Whether it has a digit, and whether it has several words."""
-    text = as_text(cell)[:80].strip()
-    return any(map(str.isdigit, text)), " " in text
+def _is_id(cell: object) -> bool:
+    return bool(_ID.match(as_text(cell)))
