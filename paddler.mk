@@ -21,8 +21,8 @@ bench-gateway: $(READY) $(if $(PADDLER_BINARY),,balancer) ## Measure what the ga
 bench-fleet: $(READY) $(if $(PADDLER_BINARY),,balancer-release) ## Measure 1 to 32 workers on one balancer
 	$(BIN)/python -m benchmarks.fleet_scaling --paddler "$(FAST_BALANCER)" $(ARGS)
 
-chaos: $(READY) $(if $(PADDLER_BINARY),,balancer) ## Send 10,000 jobs through a fleet while breaking it
-	$(BIN)/python -m benchmarks.chaos --paddler "$(BALANCER)" $(ARGS)
+chaos: $(READY) $(if $(PADDLER_BINARY),,balancer-release) ## Send over 100,000 jobs through a fleet while breaking it
+	$(BIN)/python -m benchmarks.chaos --paddler "$(FAST_BALANCER)" $(ARGS)
 
 balancer balancer-release:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust, or set PADDLER_BINARY"; exit 1; }

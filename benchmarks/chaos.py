@@ -1,203 +1,119 @@
 """Does a fleet lose a job, or change an answer, when things break? Run it with `make chaos`.
 
-Three real agents serve tiny random models behind a real balancer. Clients that never retry send
-jobs through the gateway while each fault in turn strikes, and then straight to Paddler during a
-rolling restart. It exits with 1 unless every job is answered, with the bits that it gets alone,
-and every slot is free after every fault.
+Three real agents serve a catalogue behind a real balancer and two gateways. Two of its tasks are trained on
+an encoder; a twentieth of the jobs go to a third, on a tiny random decoder. Clients that never retry send
+jobs through the gateways while each fault of chaos_faults.py strikes in turn, and then straight to Paddler
+during a rolling restart. It exits with 1 unless every job is answered with the bits that it gets alone,
+every slot is free after every fault, no job costs more than two workers, and memory stays level.
 """
 
 import argparse
 import itertools
 import json
 import math
+import shutil
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import psutil
-
-from benchmarks.chaos_load import Load, Outcome, Send, compare_with_solo, straight_to_paddler, through_gateway
-from benchmarks.fleet_rig import PATIENCE, Fleet, Process
+from benchmarks.chaos_faults import WORKERS, Act, Chaos
+from benchmarks.chaos_load import MOOD, compare_with_solo, straight_to_paddler, through_gateways
+from benchmarks.fleet_rig import Fleet
 from tests import tiny_models
 
-WORKERS, SLOTS = 3, 2
 # Paddler's only way to notice a frozen worker. Its default of 30 seconds would only lengthen the run.
 _SHORT_ITEM_TIMEOUT = ("--inference-item-timeout", 3000)
-
-
-@dataclass(frozen=True)
-class Act:
-    name: str
-    # The jobs that Paddler counted on the struck workers at the moment of the fault.
-    jobs_struck: int
-    jobs: int
-    errors: list[str]
-    slots_left_busy: int
-    seconds: float
+_TICKETS = Path(__file__).resolve().parents[1] / "examples" / "export" / "april.csv"
+# Each is run alone afterwards, so a longer run sends them again.
+_MOST_DISTINCT_JOBS = 10_000
+_MOST_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
 class Report:
     acts: list[Act]
-    answers_by_model: dict[str, int]
+    answers_by_task: dict[str, int]
     wrong_answers: list[int]
 
     @property
     def violations(self) -> list[str]:
-        found = [f"{model} gave no answer" for model, count in self.answers_by_model.items() if not count]
+        found = [f"{task} gave no answer" for task, count in self.answers_by_task.items() if not count]
         if self.wrong_answers:
             found.append(
                 f"{len(self.wrong_answers)} answers differ from solo, as job {self.wrong_answers[0]}"
             )
         for act in self.acts:
             if act.errors:
-                found.append(f"{act.name}: {len(act.errors)} jobs failed, first with {act.errors[0]}")
+                found.append(f"{act.name}: {len(act.errors)} failures, the first: {act.errors[0]}")
             if act.slots_left_busy:
                 found.append(f"{act.name}: {act.slots_left_busy} slots stayed busy")
+            if act.name.startswith("job ") and act.workers_lost > 2:
+                found.append(f"{act.name}: it cost {act.workers_lost} workers")
+        for process, (before, after) in self.memory.items():
+            if after > before * _MOST_GROWTH:
+                found.append(f"{process} grew from {before:.0f} to {after:.0f} MB")
         return found
 
-
-class Chaos:
-    """Each fault is a method, which returns once the fleet is whole again."""
-
-    def __init__(self, fleet: Fleet, models: list[Path], database: Path, cache: Path) -> None:
-        self.outcomes: list[Outcome] = []
-        self._fleet, self._models, self._database, self._cache = fleet, models, database, cache
-        self._workers = [self._new_worker() for _ in range(WORKERS)]
-
-    def play(self, fault: Callable[[], None], send: Send, numbers: Iterator[int], least: int) -> Act:
-        """Send at least `least` jobs, from before the fault until after the recovery."""
-        started, self._struck, until = time.monotonic(), 0, self._fleet.until
-        with Load(send, numbers) as self._load:
-            outcomes = self._load.outcomes
-            until(lambda: len(outcomes) >= least / 3, "the first jobs have ended", PATIENCE + least)
-            fault()
-            until(self._load.open_now(), "the jobs that were open have ended")
-            until(lambda: len(outcomes) >= least, "the last jobs have ended", PATIENCE + least)
-        self.outcomes += outcomes
-        # Now and not only at the end, since a restart would wipe out the evidence of a leak.
-        with suppress(TimeoutError):
-            until(lambda: not self._busy_slots(), "all slots are free", 20)
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        name, seconds = fault.__name__.replace("_", " "), time.monotonic() - started
-        return Act(name, self._struck, len(outcomes), errors, self._busy_slots(), seconds)
-
-    def worker_drained(self) -> None:
-        self._drain(0)
-
-    def worker_killed(self) -> None:
-        with self._holding_jobs(1) as worker:
-            worker.kill()
-        self._replace(1)
-
-    def worker_frozen(self) -> None:
-        with self._holding_jobs(2):
-            self._fleet.until(self._load.open_now(), "other workers have answered the frozen one's jobs")
-        self._fleet.await_serving(WORKERS)
-
-    def model_swapped(self) -> None:
-        self._swap(self._models[1])
-
-    def balancer_restarted(self) -> None:
-        with self._holding_jobs(0):
-            self._fleet.balancer.terminate()
-        # As a supervisor does, once its grace period is over.
-        with suppress(psutil.TimeoutExpired):
-            self._fleet.balancer.wait(2)
-        self._restart_balancer(remembers={"LocalToAgent": str(self._models[1])})
-
-    def balancer_killed_and_state_forgotten(self) -> None:
-        with self._holding_jobs(1):
-            self._fleet.balancer.kill()
-        self._database.unlink()
-        self._restart_balancer(remembers="None")
-
-    def model_swapped_back(self) -> None:
-        self._swap(self._models[0])
-
-    def rolling_restart(self) -> None:
-        for place in range(WORKERS):
-            self._drain(place)
-
-    @contextmanager
-    def _holding_jobs(self, place: int) -> Iterator[Process]:
-        """Freeze a worker until Paddler counts jobs on it, so that a fault is sure to strike some."""
-        worker = self._workers[place]
-        worker.suspend()
-        try:
-            # Replies that it had already sent must first be counted off.
-            time.sleep(0.1)
-            self._struck += self._fleet.until(lambda: self._busy_slots(worker), f"{worker.label} has jobs")
-            yield worker
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                worker.resume()
-
-    def _busy_slots(self, worker: Process | None = None) -> int:
-        agents = [agent for agent in self._fleet.agents() if not worker or agent["name"] == worker.label]
-        return sum(abs(agent["slots_processing"]) for agent in agents)
-
-    def _drain(self, place: int) -> None:
-        with self._holding_jobs(place) as worker:
-            worker.terminate()
-        self._replace(place)
-        if status := worker.wait(PATIENCE):
-            raise ChildProcessError(f"{worker.label} drained with status {status}")
-
-    def _replace(self, place: int) -> None:
-        def are_all_serving() -> bool:
-            slots = {agent["name"]: agent["slots_total"] for agent in self._fleet.agents()}
-            return slots == {worker.label: SLOTS for worker in self._workers}
-
-        old, self._workers[place] = self._workers[place], self._new_worker()
-        self._fleet.until(lambda: old.poll() is not None, f"{old.label} has exited")
-        # The newcomer's start shares the machine's cores with the load.
-        with self._load.eased():
-            self._fleet.until(are_all_serving, f"{old.label} has been replaced")
-
-    def _new_worker(self) -> Process:
-        flags = ("--device", "cpu", "--threads", 1, "--cache-dir", self._cache)
-        return self._fleet.add_worker(*flags, delay=None, model=self._models[0], slots=SLOTS)
-
-    def _swap(self, model: Path) -> None:
-        with self._holding_jobs(2):
-            self._fleet.desire(model)
-        self._fleet.await_serving(WORKERS, model)
-
-    def _restart_balancer(self, remembers: object) -> None:
-        self._fleet.balancer.end()
-        # With Paddler's own item timeout from here on: nothing retries in the rolling restart.
-        self._fleet.start_balancer("--state-database", self._database.as_uri())
-        if (model := self._fleet.get("balancer_desired_state")["model"]) != remembers:
-            raise RuntimeError(f"the restarted balancer has the model {model}, not {remembers}")
-        self._fleet.await_serving(WORKERS, self._models[1])
+    @property
+    def memory(self) -> dict[str, tuple[float, float]]:
+        return next(act.resident_megabytes for act in self.acts if act.name == "no fault")
 
 
-def run(paddler: str, jobs: int, folder: Path) -> Report:
-    """At least `jobs` go through the gateway; if the faults outlast them, they go round again."""
-    models = _write_models(folder)
-    database, cache = folder / "state.json", folder / "cache"
+def run(paddler: str, jobs: int, encoders: Sequence[object], folder: Path) -> Report:
+    """At least `jobs` go through the gateways, half of them with no fault."""
+    database, solo_cache = folder / "state.json", folder / "solo-cache"
+    catalogues = _write_catalogues(encoders, folder, solo_cache)
     with Fleet(paddler, "--state-database", database.as_uri(), *_SHORT_ITEM_TIMEOUT, folder=folder) as fleet:
-        chaos = Chaos(fleet, models, database, cache)
-        gateway, numbers = through_gateway(fleet.add_gateway().address), itertools.cycle(range(jobs))
+        chaos = Chaos(fleet, catalogues, database, folder / "cache")
+        gateways = through_gateways([str(gateway.address) for gateway in chaos.gateways])
+        numbers = itertools.cycle(range(min(jobs, _MOST_DISTINCT_JOBS)))
         fleet.await_serving(WORKERS)
         faults = [
             chaos.worker_drained,
             chaos.worker_killed,
             chaos.worker_frozen,
-            chaos.model_swapped,
+            chaos.device_failed,
+            chaos.device_gave_nan,
+            chaos.device_hung,
+            chaos.job_killed_workers,
+            chaos.job_hung_workers,
+            chaos.weights_overwritten_and_cut,
+            chaos.bad_clients,
+            chaos.descriptors_ran_out,
+            chaos.catalogue_swapped_on_a_full_disk,
             chaos.balancer_restarted,
             chaos.balancer_killed_and_state_forgotten,
-            chaos.model_swapped_back,
+            chaos.catalogue_swapped_back,
         ]
-        each = math.ceil(jobs / len(faults))
-        acts = [chaos.play(fault, gateway, numbers, each) for fault in faults]
+        each = math.ceil(jobs / 2 / len(faults))
+        acts = [chaos.play(fault, gateways, numbers, each) for fault in faults]
+        acts.append(chaos.play(chaos.no_fault, gateways, numbers, math.ceil(jobs / 2)))
         acts.append(chaos.play(chaos.rolling_restart, straight_to_paddler(fleet.inference), numbers, each))
-    counts, wrong = compare_with_solo(chaos.outcomes, models, device="cpu", threads=1, cache_dir=cache)
+    tasks = [task for catalogue in catalogues for task in sorted(catalogue.iterdir())]
+    counts, wrong = compare_with_solo(chaos.outcomes, tasks, device="cpu", threads=1, cache_dir=solo_cache)
     return Report(acts, dict(counts), wrong)
+
+
+def _write_catalogues(encoders: Sequence[object], folder: Path, cache: Path) -> list[Path]:
+    """The second has the same `refund`, and its other tasks on other models."""
+
+    def write(task: Path, model: object, *command: object) -> None:
+        flags = ("--model", model, "--output", task, "--device", "cpu", "--cache-dir", cache)
+        program = [sys.executable, "-m", "nimble_worker", *map(str, command + flags)]
+        if (ran := subprocess.run(program, capture_output=True, text=True)).returncode:
+            raise ChildProcessError(ran.stderr)
+
+    catalogues, decoders, mood = [folder / "v1", folder / "v2"], _write_models(folder), folder / "mood.json"
+    mood.write_text(json.dumps(MOOD))
+    for catalogue, encoder, decoder in zip(catalogues, encoders, decoders, strict=True):
+        write(catalogue / "team", encoder, "train", _TICKETS, "--label-column", "team")
+        write(catalogue / "mood", decoder, "pack", "--questions", mood)
+    write(catalogues[0] / "refund", encoders[0], "train", _TICKETS, "--label-column", "refund")
+    shutil.copytree(catalogues[0] / "refund", catalogues[1] / "refund")
+    return catalogues
 
 
 def _write_models(folder: Path) -> list[Path]:
@@ -210,24 +126,31 @@ def _write_models(folder: Path) -> list[Path]:
 
 
 def show(report: Report) -> None:
-    print("| Fault | Jobs struck | Jobs sent | Failed | Slots left busy | Seconds |")
-    print("|---" * 6 + "|")
+    print("| Fault | Jobs struck | Jobs sent | Failed | Slots left busy | Workers replaced | Seconds |")
+    print("|---" * 7 + "|")
     for act in report.acts:
-        counts = f"{act.jobs_struck} | {act.jobs} | {len(act.errors)} | {act.slots_left_busy}"
-        print(f"| {act.name} | {counts} | {act.seconds:.1f} |")
-    same = " and ".join(f"{count} of {model}" for model, count in report.answers_by_model.items())
+        counts = (act.jobs_struck, act.jobs, len(act.errors), act.slots_left_busy, act.workers_lost)
+        print(f"| {act.name} | {' | '.join(map(str, counts))} | {act.seconds:.1f} |")
+    same = ", ".join(f"{count} of {task}" for task, count in report.answers_by_task.items())
     print(f"\nAnswers with the bits of a solo run: {same}. Others: {len(report.wrong_answers)}.")
+    for process, (before, after) in report.memory.items():
+        print(f"With no fault, {process} went from {before:.1f} to {after:.1f} MB.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paddler", default="paddler", help="the balancer's binary")
-    parser.add_argument("--jobs", type=int, default=10_000, help="the least to send through the gateway")
+    parser.add_argument("--jobs", type=int, default=110_000, help="the least to send through the gateways")
+    parser.add_argument(
+        "--encoders", nargs=2, default=["minilm", "multilingual"], help="before and after a swap"
+    )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to leave the logs")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        report = run(options.paddler, options.jobs, (options.keep or Path(scratch)).resolve())
+        report = run(
+            options.paddler, options.jobs, options.encoders, (options.keep or Path(scratch)).resolve()
+        )
     if options.json:
         print(json.dumps(asdict(report), indent=2))
     else:

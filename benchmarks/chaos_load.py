@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,11 +18,8 @@ from benchmarks.fleet_rig import PATIENCE
 
 CLIENTS = 12
 _WORDS = ("parcel", "invoice", "late", "refund", "broken", "twice", "login", "thanks", "never", "again")
-_QUESTIONS = {
-    "refund": {"type": "noul"},
-    "team": {"type": "choice", "criteria": ["billing", "shipping", "account"]},
-    "mood": {"type": "score", "criteria": ["calm", "angry"]},
-}
+MOOD = {"mood": {"type": "score", "criteria": ["calm", "angry"]}, "urgent": {"type": "noul"}}
+_TASK_WEIGHTS = {"team": 12, "refund": 7, "mood": 1}
 
 # Sends a job once, and returns its result as JSON text.
 Send = Callable[[dict], str]
@@ -32,12 +29,13 @@ def job_numbered(number: int) -> dict:
     """No two are alike, so an answer that reaches the wrong client shows."""
     random = Random(number)
     words = random.choices(_WORDS, k=random.randint(1, 12))
-    questions = dict(random.sample(list(_QUESTIONS.items()), random.randint(1, 2)))
-    return {"state": f"Ticket {number}: {' '.join(words)}", "questions": questions, "logits": True}
+    (task,) = random.choices(list(_TASK_WEIGHTS), list(_TASK_WEIGHTS.values()))
+    return {"model": task, "state": f"Ticket {number}: {' '.join(words)}", "logits": True}
 
 
-def through_gateway(address: str) -> Send:
-    return lambda job: _post(address, "/v1/systemone", job).decode()
+def through_gateways(addresses: Sequence[str]) -> Send:
+    turns = itertools.cycle(addresses)
+    return lambda job: _post(next(turns), "/v1/systemone", job).decode()
 
 
 def straight_to_paddler(address: str) -> Send:
@@ -119,24 +117,28 @@ class Load:
 
 
 def compare_with_solo(
-    outcomes: Iterable[Outcome], models: Sequence[Path], **settings: object
+    outcomes: Iterable[Outcome], tasks: Sequence[Path], **settings: object
 ) -> tuple[Counter[str], list[int]]:
-    """Run each job alone, in this process, on the model whose fingerprint its answer bears.
+    """Run each job alone, in this process, on the task whose fingerprint its answer bears.
 
-    Returns how many answers each model gave, and the jobs whose answer differs in any bit.
+    Returns how many answers each task gave, and the jobs whose answer differs in any bit.
     """
     from nimble_worker import Classifier
 
-    classifiers = {c.fingerprint.id: c for c in (Classifier(model, **settings) for model in models)}
-    solo = cache(lambda number, own: classifiers[own].submit(job_numbered(number)).result().to_json())
-    counts, wrong = Counter({classifier.name: 0 for classifier in classifiers.values()}), []
-    for outcome in outcomes:
-        if outcome.answer is not None:
-            own = json.loads(outcome.answer)["fingerprint"]["id"]
-            if own in classifiers and outcome.answer == solo(outcome.number, own):
-                counts[classifiers[own].name] += 1
-            else:
-                wrong.append(outcome.number)
-    for classifier in classifiers.values():
-        classifier.close()
+    names, classifiers = {}, {}
+    with ExitStack() as opened:
+        for task in tasks:
+            classifier = opened.enter_context(Classifier(task, **settings))
+            own = classifier.fingerprint.id
+            names.setdefault(own, f"{task.parent.name}/{task.name}")
+            classifiers[own] = classifier
+        solo = cache(lambda number, own: classifiers[own].submit(job_numbered(number)).result().to_json())
+        counts, wrong = Counter(dict.fromkeys(names.values(), 0)), []
+        for outcome in outcomes:
+            if outcome.answer is not None:
+                own = json.loads(outcome.answer)["fingerprint"]["id"]
+                if own in classifiers and outcome.answer == solo(outcome.number, own):
+                    counts[names[own]] += 1
+                else:
+                    wrong.append(outcome.number)
     return counts, wrong

@@ -107,11 +107,12 @@ class Fleet:
         slots: int = 2,
         name: str | None = None,
         metrics: bool = False,
+        main: str = "nimble_worker",
     ) -> Process:
-        """Returns at once. A job takes `delay` seconds; with None, `model` is a real one."""
+        """Returns at once. A job takes `delay` seconds; with None, `model` is a real one, run by `main`."""
         name = name or f"worker-{len(self.workers) + 1}"
         address = free_addresses(1)[0] if metrics else None
-        program = ("nimble_worker", "agent") if delay is None else ("benchmarks.fleet_rig_worker", delay)
+        program = (main, "agent") if delay is None else ("benchmarks.fleet_rig_worker", delay)
         worker = self.start(
             name,
             *(sys.executable, "-m", *program, "--management-addr", self.management),

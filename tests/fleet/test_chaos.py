@@ -6,28 +6,46 @@ import os
 import pytest
 
 from benchmarks import chaos
+from benchmarks.chaos_faults import Act
 from benchmarks.chaos_load import Load, Outcome, compare_with_solo, job_numbered
 from nimble_worker import Classifier
 from tests.rigs.fakes import eventually
+from tests.tiny_encoders import write_encoder
 
 
 @pytest.mark.paddler
 def test_no_fault_loses_a_job_changes_an_answer_or_leaks_a_slot(tmp_path):
-    report = chaos.run(os.environ["PADDLER_BINARY"], 140, tmp_path)
+    encoders = [write_encoder(tmp_path / family, family) for family in ("bert", "mpnet")]
+
+    report = chaos.run(os.environ["PADDLER_BINARY"], 600, encoders, tmp_path)
 
     assert report.violations == []
-    assert [act.jobs_struck > 0 for act in report.acts] == [True] * 8
-    assert sum(report.answers_by_model.values()) == sum(act.jobs for act in report.acts)
-    assert len(report.answers_by_model) == 2
+    assert [act.name for act in report.acts if not act.jobs_struck] == ["no fault"]
+    assert sum(report.answers_by_task.values()) == sum(act.jobs for act in report.acts)
+    assert len(report.answers_by_task) == 5
 
 
-def test_another_jobs_answer_or_an_unknown_fingerprint_counts_as_wrong(tiny_t5):
-    with Classifier(tiny_t5, device="cpu") as classifier:
+def test_another_jobs_answer_or_an_unknown_fingerprint_counts_as_wrong(routing):
+    with Classifier(routing, device="cpu") as classifier:
         answer = classifier.submit(job_numbered(0)).result().to_json()
         foreign = answer.replace(classifier.fingerprint.id, "0" * 16)
     outcomes = [Outcome(0, answer), Outcome(1, answer), Outcome(0, foreign)]
 
-    assert compare_with_solo(outcomes, [tiny_t5], device="cpu") == ({"tiny-t5": 1}, [1, 0])
+    counts, wrong = compare_with_solo(outcomes, [routing], device="cpu")
+
+    assert (list(counts.values()), wrong) == ([1], [1, 0])
+
+
+def test_growing_memory_and_a_job_that_costs_three_workers_are_violations():
+    acts = [
+        Act("job killed workers", 1, 9, [], 0, 3, {}, 1.0),
+        Act("no fault", 0, 9, [], 0, 0, {"worker-1": (100, 101), "gateway": (100, 120)}, 1.0),
+    ]
+
+    assert chaos.Report(acts, {}, []).violations == [
+        "job killed workers: it cost 3 workers",
+        "gateway grew from 100 to 120 MB",
+    ]
 
 
 @pytest.mark.parametrize(
