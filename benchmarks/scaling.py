@@ -25,11 +25,9 @@ from nimble_worker.core.settings import model_settings
 from nimble_worker.engine.devices import Device
 from nimble_worker.engine.packing import pack_paged
 from nimble_worker.engine.schedule import limits_for, schedule
-from nimble_worker.graph.builder import Target
 from nimble_worker.paddler import incoming, outgoing
 from nimble_worker.paddler.dialect import dialect_of
-from nimble_worker.store.cache import export_build
-from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.exports import export_build
 from nimble_worker.store.resolve import open_layout
 from tests import tiny_models
 
@@ -142,9 +140,7 @@ def conversion():
 
 def one_build(model):
     with tempfile.TemporaryDirectory() as scratch:
-        export_build(
-            recipe_for(model_settings(model=model)), Target("cpu", "fp32"), Path(scratch), ignore_progress
-        )
+        export_build(model_settings(model=model, precision="fp32"), "cpu", Path(scratch), ignore_progress)
     return peak_memory() / 1e6
 
 

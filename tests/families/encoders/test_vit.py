@@ -15,9 +15,7 @@ from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.images import local_images
 from nimble_worker.core.job import Job, job_from
 from nimble_worker.core.settings import model_settings
-from nimble_worker.graph.builder import Target
-from nimble_worker.store.cache import export_build
-from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.exports import export_build
 from nimble_worker.store.resolve import open_layout
 from tests.engine import cuda_stand_in
 from tests.families.encoders.rig import opened
@@ -179,8 +177,8 @@ def test_other_decoders_change_the_fingerprint_but_not_the_part_that_a_calibrati
 
 
 def test_a_pulled_folder_has_no_tokenizer_and_gives_the_same_bits(tiny, tmp_path):
-    recipe = recipe_for(model_settings(model=str(tiny["dinov2"])))
-    export_build(recipe, Target("cpu", "fp32"), tmp_path / "pulled", ignore_progress)
+    settings = model_settings(model=str(tiny["dinov2"]), precision="fp32")
+    export_build(settings, "cpu", tmp_path / "pulled", ignore_progress)
     assert not (tmp_path / "pulled" / "tokenizer.json").exists()
     assert outputs(tmp_path / "pulled").tobytes() == outputs(tiny["dinov2"]).tobytes()
 

@@ -13,9 +13,7 @@ from nimble_worker.bench.workload import TokenWorkload
 from nimble_worker.checkpoints.files import ignore_progress
 from nimble_worker.core.settings import model_settings
 from nimble_worker.families.registry import family_from
-from nimble_worker.graph.builder import Target
-from nimble_worker.store.cache import export_build
-from nimble_worker.store.recipe import recipe_for
+from nimble_worker.store.exports import export_build
 from tests.lfm2_jobs import gap_to_transformers, logits_for
 from tests.support import largest_gap
 from tests.tiny_lfm2 import TEXT_CONFIG, VL_CONFIG, write_tiny_lfm2_vl
@@ -32,8 +30,8 @@ def checkpoint(tmp_path):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     root = tmp_path_factory.mktemp("lfm2")
-    recipe = recipe_for(model_settings(model=write_tiny_lfm2_vl(root / "checkpoint")))
-    export_build(recipe, Target("cpu", "fp32"), root / "built", ignore_progress)
+    settings = model_settings(model=write_tiny_lfm2_vl(root / "checkpoint"), precision="fp32")
+    export_build(settings, "cpu", root / "built", ignore_progress)
     shutil.rmtree(root / "checkpoint")
     return root / "built"
 
@@ -184,9 +182,7 @@ def test_a_manifest_must_hash_the_tower(exported, tmp_path):
 
 
 def test_a_folder_of_another_family_keeps_its_files_and_its_fingerprint(tiny_llama, tmp_path):
-    export_build(
-        recipe_for(model_settings(model=tiny_llama)), Target("cpu", "fp32"), tmp_path, ignore_progress
-    )
+    export_build(model_settings(model=tiny_llama, precision="fp32"), "cpu", tmp_path, ignore_progress)
     manifest = json.loads((tmp_path / "nimble-worker.json").read_text())
     assert list(manifest)[-4:] == ["max_prompt_tokens", "graph", "weights", "tokenizer"]
     found = fingerprint(tmp_path)
