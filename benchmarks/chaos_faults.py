@@ -17,7 +17,7 @@ from benchmarks import chaos_worker
 from benchmarks.chaos_load import Load, Outcome, Send
 from benchmarks.fleet_rig import PATIENCE, Fleet, Process
 
-WORKERS, SLOTS = 3, 4
+WORKERS = 3
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ class Chaos:
         self._spoil(1, chaos_worker.NAN)
 
     def device_hung(self) -> None:
-        self._spoil(2, chaos_worker.HANG)
-        self._fleet.until(lambda: self._workers[2].poll() is not None, "the hung worker has exited")
+        with self._holding_jobs(2) as worker:
+            worker.send_signal(chaos_worker.HANG)
+        self._fleet.until(lambda: worker.poll() is not None, "the hung worker has exited")
         self._restore()
 
     def job_killed_workers(self) -> None:
@@ -243,15 +244,13 @@ class Chaos:
 
     def _is_whole(self) -> bool:
         self._workers = [each if each.poll() is None else self._new_worker() for each in self._workers]
-        slots = {agent["name"]: agent["slots_total"] for agent in self._fleet.agents()}
-        return slots == {worker.label: SLOTS for worker in self._workers}
+        serving = {agent["name"] for agent in self._fleet.agents() if agent["slots_total"]}
+        return serving == {worker.label for worker in self._workers}
 
     def _new_worker(self) -> Process:
         flags = ("--device", "cpu", "--threads", 1, "--cache-dir", self._cache)
         program = chaos_worker.__name__
-        return self._fleet.add_worker(
-            *flags, delay=None, model=self._catalogues[0], slots=SLOTS, main=program
-        )
+        return self._fleet.add_worker(*flags, delay=None, model=self._catalogues[0], slots=None, main=program)
 
     def _restart_balancer(self, remembers: object) -> None:
         self._fleet.balancer.end()

@@ -104,7 +104,7 @@ class Fleet:
         *flags: object,
         delay: float | None = 0.0,
         model: object = "model-a",
-        slots: int = 2,
+        slots: int | None = 2,
         name: str | None = None,
         metrics: bool = False,
         main: str = "nimble_worker",
@@ -116,7 +116,8 @@ class Fleet:
         worker = self.start(
             name,
             *(sys.executable, "-m", *program, "--management-addr", self.management),
-            *("--name", name, "--model", model, "--slots", slots, *flags),
+            *("--name", name, "--model", model, *flags),
+            *(("--slots", slots) if slots else ()),
             *(("--metrics-addr", address) if address else ()),
         )
         worker.address = address
@@ -133,7 +134,11 @@ class Fleet:
         return gateway
 
     def get(self, route: str) -> Any:
-        return self.http.get(f"http://{self.management}/api/v1/{route}").raise_for_status().json()
+        url = f"http://{self.management}/api/v1/{route}"
+        # A starved balancer times out a request that it has not got round to reading.
+        while (reply := self.http.get(url)).status_code == httpx.codes.REQUEST_TIMEOUT:
+            pass
+        return reply.raise_for_status().json()
 
     def agents(self) -> list[dict[str, Any]]:
         return self.get("agents")["agents"]
