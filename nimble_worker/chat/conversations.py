@@ -19,6 +19,22 @@ from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
 
 _NOT_READ = "is neither text nor an image, which are all that the models here read"
+_INSTRUCTED = (
+    "a system or developer message was read as part of the text, which moves a task's answers; "
+    "send only the text"
+)
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Warnings about a request, for its result. Those `of_task` hold only if a task answered."""
+
+    always: tuple[str, ...] = ()
+    of_task: tuple[str, ...] = ()
+
+    def added_to(self, result: Result) -> Result:
+        added = self.always + (self.of_task if result.fingerprint.task else ())
+        return result.model_copy(update={"warnings": (*result.warnings, *added)}) if added else result
 
 
 @dataclass(frozen=True)
@@ -27,22 +43,17 @@ class ChatJob:
 
     job: Job
     schema: SchemaQuestions | None = None
-    warnings: tuple[str, ...] = ()
+    notes: Notes = Notes()
     unasked: InvalidJobError | None = None
 
     def explain(self, refusal: InvalidJobError) -> InvalidJobError:
         """In terms of what the client sent."""
         return self.unasked if self.unasked and refusal.location == ("questions",) else refusal
 
-    def with_warnings(self, result: Result) -> Result:
-        if not self.warnings:
-            return result
-        return result.model_copy(update={"warnings": (*result.warnings, *self.warnings)})
-
     def reply(self, result: Result) -> str:
         """The assistant's message."""
         if self.schema is None:
-            return self.with_warnings(result).to_json()
+            return self.notes.added_to(result).to_json()
         filled = self.schema.filled(result)
         return str(filled) if self.schema.is_text else json.dumps(filled, separators=(",", ":"))
 
@@ -77,7 +88,7 @@ def chat_job_from(
         if "questions" in keys and keys & {"state", "images", "assets"}:
             raise InvalidJobError(at, "is a job with questions of its own; send it without a schema")
         state, images = _transcript(nonblank)
-        return ChatJob(Job(state, schema.questions, images=images), schema)
+        return ChatJob(Job(state, schema.questions, images=images), schema, _notes(nonblank, location))
     if misplaced := [image for turn in turns if turn is not turns[last] for image in turn.images]:
         raise InvalidJobError(
             misplaced[0].location,
@@ -85,17 +96,23 @@ def chat_job_from(
         )
     unread = f"only the last user message was read, not the other {len(nonblank) - 1}"
     chat = _chat_job(text, images, questions, at)
-    return replace(chat, warnings=(f"messages: {unread}",)) if len(nonblank) > 1 else chat
+    return replace(chat, notes=Notes((f"messages: {unread}",))) if len(nonblank) > 1 else chat
 
 
-def conversation(messages: object, location: Location) -> tuple[str, tuple[Image, ...]]:
+def conversation(messages: object, location: Location) -> tuple[str, tuple[Image, ...], Notes]:
     """Every message, as one state and its images."""
     turns = [turn for turn in _turns(messages, location) if turn.text.strip() or turn.images]
     if not turns:
         raise InvalidJobError(location, "has no text or image")
     check_size(sum(len(turn.text) for turn in turns), location)
     within_limits(image for turn in turns for image in turn.images)
-    return _transcript(turns)
+    return *_transcript(turns), _notes(turns, location)
+
+
+def _notes(turns: Sequence[_Turn], at: Location) -> Notes:
+    if len(turns) > 1 and any(turn.role in ("system", "developer") for turn in turns):
+        return Notes(of_task=(f"{at[0]}: {_INSTRUCTED}",))
+    return Notes()
 
 
 def is_object(text: str) -> bool:

@@ -54,6 +54,8 @@ class Asked:
     def _explained(self, error: InvalidJobError, at: Location) -> InvalidJobError:
         if error.location == ("questions",) and not self.questions and type(error) is InvalidJobError:
             return InvalidJobError(("model",), _UNASKED)
+        if error.location[:1] == ("questions",) and self.questions:
+            return type(error)(("model",), f"cannot answer the server's --questions: {error}")
         return type(error)(at, error.reason) if error.location in ((), ("state",)) else error
 
 

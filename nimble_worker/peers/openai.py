@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainValidator, SkipValidation
 
-from nimble_worker.chat.conversations import conversation
+from nimble_worker.chat.conversations import Notes, conversation
 from nimble_worker.chat.schemas import labels_of
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError
 from nimble_worker.core.images import Image, from_base64, within_limits
 from nimble_worker.core.job import NO_AND_YES, Content, Job, Option, Question, check_size
 from nimble_worker.core.job_schema import EXAMPLE_TEXT, MAX_OPTIONS, MAX_QUESTIONS, SharedThreshold
-from nimble_worker.core.own_questions import own_id
+from nimble_worker.core.own_questions import named, own_id
 from nimble_worker.core.result import Answer, ChoiceAnswer, NoulAnswer, Result
 from nimble_worker.core.validation import must_be, rule
 from nimble_worker.peers.classes import checked_text, label_of
@@ -122,7 +122,7 @@ class Decision:
     def __init__(self, document: object) -> None:
         request = DecisionRequest.checked(document)
         self._asked = request.questions or []
-        state, images = _state(request.input)
+        state, images, self._notes = _state(request.input)
         self._images = list(images)
         questions: dict[str, Question] = {}
         for index, asked in enumerate(self._asked):
@@ -144,6 +144,14 @@ class Decision:
             for asked, question in zip(self._asked, self.job.questions, strict=True)
         ]
         if len({question.id for question in questions}) == len(questions):
+            # Every predicate has the same options, so one about anything else is matched too.
+            words = {known.id: known.instructions for known in own}
+            unread = (
+                f"questions[{index}]: was answered as {named([new.id])}, and its instructions were not read"
+                for index, (old, new) in enumerate(zip(self.job.questions, questions, strict=True))
+                if old.id != new.id and new.instructions not in (None, words[new.id])
+            )
+            self._notes = replace(self._notes, always=tuple(unread))
             self.job = replace(self.job, questions=tuple(questions))
 
     def explain(self, error: InvalidJobError) -> InvalidJobError:
@@ -171,7 +179,7 @@ class Decision:
                 "output_tokens_details": {"reasoning_tokens": 0},
                 "total_tokens": tokens,
             },
-            "nimble": result.model_dump(mode="json"),
+            "nimble": self._notes.added_to(result).model_dump(mode="json"),
         }
 
     def _question(self, name: str, asked: _AnyQuestion, at: Location) -> Question:
@@ -207,10 +215,10 @@ class Decision:
         return "\n".join(pieces)
 
 
-def _state(given: Any) -> tuple[Content, tuple[Image, ...]]:
+def _state(given: Any) -> tuple[Content, tuple[Image, ...], Notes]:
     match given:
         case [{"role": "user", "content": [{"type": "input_json", "data": dict() | list() as data}]}]:
-            return data, ()
+            return data, (), Notes()
         case list(items):
             try:
                 return conversation([_chat_message(item) for item in items], ("input",))
@@ -219,7 +227,7 @@ def _state(given: Any) -> tuple[Content, tuple[Image, ...]]:
                     case (_, int(index), "content", *rest) if "output" in items[index]:
                         raise type(error)(("input", index, "output", *rest), error.reason) from None
                 raise
-    return checked_text(given, ("input",)), ()
+    return checked_text(given, ("input",)), (), Notes()
 
 
 def _chat_message(item: Any) -> object:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, SkipValidation, StrictBool, StrictInt
 
-from nimble_worker.chat.conversations import conversation
+from nimble_worker.chat.conversations import Notes, conversation
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError
 from nimble_worker.core.images import Image
 from nimble_worker.core.job import Job, Truncation
@@ -81,7 +81,7 @@ class Classify:
         self._id, self._created = f"classify-{request.request_id or request_id}", created
         tokens, side = request.truncate_prompt_tokens, request.truncation_side or "right"
         cut = None if tokens is None else Truncation(side, None if tokens == -1 else tokens)
-        inputs = _inputs(request)
+        inputs, self.notes = _inputs(request)
         self._at = list(inputs)
         self.jobs = [
             Job(text, asked.questions, request.model, self._raw, images, truncation=cut)
@@ -89,6 +89,9 @@ class Classify:
         ]
 
     def reply(self, outcomes: Sequence[Result | NimbleError]) -> object:
+        match outcomes[0]:
+            case InvalidJobError(location=("truncation",), reason=reason) as error:
+                raise type(error)(("truncate_prompt_tokens",), reason)
         results = self._asked.results(outcomes, self._at)
         tokens = sum(result.usage.input_tokens for result in results)
         return ClassifyReply(
@@ -105,20 +108,22 @@ class Classify:
         return ClassifyData(index=index, label=label, probs=probs, num_classes=len(probs))
 
 
-def _inputs(request: ClassifyRequest) -> dict[Location, tuple[str, tuple[Image, ...]]]:
+def _inputs(request: ClassifyRequest) -> tuple[dict[Location, tuple[str, tuple[Image, ...]]], Notes]:
     if request.messages is not None:
         if request.input is not None:
             raise InvalidJobError(("messages",), "cannot be given together with input")
-        return {("messages",): conversation(request.messages, ("messages",))}
+        text, images, notes = conversation(request.messages, ("messages",))
+        return {("messages",): (text, images)}, notes
     if request.add_special_tokens is False:
         raise InvalidJobError(("add_special_tokens",), "must be true, as a model is always given its own")
     given: object = request.input
     if not isinstance(given, list):
-        return {("input",): (checked_text(given, ("input",)), ())}
+        return {("input",): (checked_text(given, ("input",)), ())}, Notes()
     if any(isinstance(each, int | list) for each in given):
         raise InvalidJobError(("input",), "holds token ids, which are not read here; send the texts")
     check_count(len(given), ("input",))
-    return {("input", index): (checked_text(text, ("input", index)), ()) for index, text in enumerate(given)}
+    texts: dict[Location, object] = {("input", index): text for index, text in enumerate(given)}
+    return {at: (checked_text(text, at), ()) for at, text in texts.items()}, Notes()
 
 
 def refusal(error: NimbleError, status: int) -> tuple[int, object]:

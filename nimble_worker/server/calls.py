@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
+from nimble_worker.chat.conversations import Notes
 from nimble_worker.core.errors import NimbleError
 from nimble_worker.core.job import Question
 from nimble_worker.core.many_jobs import parse_jobs
@@ -53,19 +54,20 @@ def decision_call(body: Body) -> Call:
 
 
 def predict_call(body: Body, asked: Asked, task: str | None = None) -> ManyCall:
-    return _call_for_classes(Predict(parse_json(json_of(body)), asked, task))
+    return _call_for_classes(Predict(parse_json(json_of(body)), asked, task), Notes())
 
 
 def classify_call(body: Body, asked: Asked, request_id: str) -> ManyCall:
-    return _call_for_classes(Classify(parse_json(json_of(body)), asked, request_id, int(time.time())))
+    request = Classify(parse_json(json_of(body)), asked, request_id, int(time.time()))
+    return _call_for_classes(request, request.notes)
 
 
-def _call_for_classes(request: Predict | Classify) -> ManyCall:
+def _call_for_classes(request: Predict | Classify, notes: Notes) -> ManyCall:
     """These peers' replies have no place for a warning, so it goes in a header."""
 
     def encode(outcomes: Sequence[Result | NimbleError]) -> Response:
         response = _response(request.reply(outcomes))
-        results = (each for each in outcomes if isinstance(each, Result))
+        results = (notes.added_to(each) for each in outcomes if isinstance(each, Result))
         if warnings := [*dict.fromkeys(warning for result in results for warning in result.warnings)]:
             shown = warnings[:8]
             while len(json.dumps(shown)) > _LONGEST_WARNINGS:

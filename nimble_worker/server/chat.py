@@ -78,7 +78,7 @@ def _whole(chat: ChatJob, result: Result) -> Response:
     completion = _common_fields("chat.completion", result) | {
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}],
         "usage": _usage(result),
-        "nimble": chat.with_warnings(result).model_dump(mode="json"),
+        "nimble": chat.notes.added_to(result).model_dump(mode="json"),
     }
     return Response(json.dumps(completion), media_type="application/json")
 
@@ -90,7 +90,7 @@ def _streamed(chat: ChatJob, result: Result, with_usage: bool) -> Response:
         {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
         {
             "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}],
-            "nimble": chat.with_warnings(result).model_dump(mode="json"),
+            "nimble": chat.notes.added_to(result).model_dump(mode="json"),
         },
     ]
     if with_usage:

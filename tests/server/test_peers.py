@@ -11,7 +11,7 @@ import openai
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
-from nimble_worker import Classifier, HttpClassifier
+from nimble_worker import Classifier, HttpClassifier, InvalidJobError
 from nimble_worker.core.errors import DeadlineError, OverloadedError, ScoringError, UnavailableError
 from nimble_worker.core.job import Truncation
 from nimble_worker.server.bodies import MAX_BODY_BYTES
@@ -137,6 +137,39 @@ def test_every_peer_gets_the_same_bits_through_a_gateway(balancer, spawn, start_
     gateway = start_gateway("--balancer", balancer.inference)
     balancer.agent(state_application_status="Applied")
     check_every_peer_on_the_catalogue(gateway.url, tasks[1])
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "assistant"])
+def test_instructions_that_a_task_reads_as_text_are_warned_of(tasks, tiny_api, role):
+    messages = [{"role": role, "content": "Sort this."}, {"role": "user", "content": TEXT}]
+    chat = {"model": "routing", "messages": messages}
+    guided = chat | {"guided_choice": ["shipping", "billing"]}
+    api, _ = tasks
+    replies = [
+        decide(api.url, model="routing", input=messages, questions=[]).nimble,
+        api.http.post("/v1/chat/completions", json=guided).json()["nimble"],
+        api.http.post("/classify?question=team", json=chat).headers.get("x-nimble-warnings"),
+    ]
+    assert ["read as part of the text" in str(each) for each in replies] == [role != "assistant"] * 3
+    assert "warnings" not in decide(tiny_api.url, input=messages, questions=[PREDICATE]).nimble
+
+
+def test_an_unnamed_question_is_told_which_of_a_trained_tasks_it_was_taken_for(tasks):
+    def warnings(model, **question):
+        asked = [{"type": "predicate"} | question]
+        return decide(tasks[0].url, model=model, questions=asked).nimble.get("warnings")
+
+    expected = 'questions[0]: was answered as "refund", and its instructions were not read'
+    assert warnings("routing", instructions="Is it raining?") == [expected]
+    assert warnings("routing", instructions="Money back?", name="refund") is None
+    assert warnings("mood", instructions=MOOD["angry"]["instructions"]) is None
+
+
+def test_a_refusal_names_what_the_client_or_the_operator_gave(tasks, api, scorer):
+    body = {"model": "mood", "input": TEXT, "truncate_prompt_tokens": 2}
+    assert tasks[0].http.post("/classify", json=body).json()["error"]["param"] == "truncate_prompt_tokens"
+    scorer.error = InvalidJobError(("questions", "sentiment"), "is not one of this model's questions")
+    assert "the server's --questions" in api.http.post("/predict", json={"inputs": "a"}).json()["error"]
 
 
 def test_a_plain_classifier_gives_its_classes_in_each_peers_shape(tmp_path):
