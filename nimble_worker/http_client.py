@@ -29,7 +29,7 @@ Outcome = Result | NimbleError
 _FIRST_DELAY, _LONGEST_DELAY, _CONNECT_SECONDS = 0.5, 8.0, 10.0
 # What a proxy answers while the server behind it is away or busy.
 _PASSING = (408, 429, 502, 503, 504)
-_OF_SETTINGS = (401, 403, 404, 405)
+_OF_SETTINGS = (401, 403, 405)
 
 
 class _TimedOutError(DeadlineError):
@@ -109,7 +109,7 @@ class HttpClassifier:
         threshold: float | None = None,
         task: str | None = None,
     ) -> list[Result | NimbleError]:
-        """A result or an error for each state, in order. Faulty questions, or a wrong key or URL, raise."""
+        """A result or an error for each state, in order. Invalid questions, or a wrong key or URL, raise."""
         if isinstance(states, str | bytes | dict):
             raise InvalidJobError(("states",), "must be a list of texts; for one text, call classify")
         shared = job_asking("unread", questions, (), logits, threshold, task)
@@ -178,6 +178,9 @@ class HttpClassifier:
         match reply:
             case _ if status == 200:
                 return reply
+            case {"error": {"code": "not_found"}}:
+                remedy = "give the server's root, without /v1, or upgrade the server"
+                raise SettingsError(f"url: there is no route {response.url.path}; {remedy}")
             case {"error": {"code": str(), "message": str(message)} as fault}:
                 raise SettingsError(message) if status in _OF_SETTINGS else error_from(fault)
         if status in _PASSING:

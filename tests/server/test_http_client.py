@@ -108,6 +108,14 @@ def test_a_server_that_is_away_costs_one_round_of_retries(reply, delays):
     assert ([type(each) for each in outcomes], len(delays)) == ([UnavailableError] * 200, 4)
 
 
+def test_the_url_of_openais_clients_is_named_as_wrong(api):
+    with (
+        HttpClassifier(f"{api.url}/v1") as client,
+        pytest.raises(SettingsError, match=r"^url: .*without /v1"),
+    ):
+        client.classify("hello", QUESTIONS)
+
+
 @pytest.mark.parametrize("status", [200, 301, 404])
 def test_another_kind_of_server_is_a_wrong_url(status):
     with pytest.raises(SettingsError, match="url: the reply is not a nimble-worker's"):
