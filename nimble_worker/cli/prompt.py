@@ -23,9 +23,14 @@ def prompt(
     from nimble_worker.core.own_questions import with_own_questions
     from nimble_worker.prompts.plan import Embedder
     from nimble_worker.store.resolve import open_layout
+    from nimble_worker.store.task_folder import task_folder
 
     job, layout = read_job(given, settings), open_layout(settings, tokenizer)
     own = local_questions(settings) if isinstance(layout, Embedder) else layout.questions
+    if not own and (packed := task_folder(settings)):
+        # Whichever of a task's questions a job asks for, all are read.
+        with_own_questions(job, packed.task.questions, are_read=True)
+        job = replace(job, questions=packed.task.questions)
     job = replace(with_own_questions(job, own), max_job_tokens=settings.max_job_tokens)
     for warning in layout.plan(job).warnings if job.truncation else ():
         log.warning(warning)

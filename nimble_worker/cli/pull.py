@@ -19,6 +19,7 @@ def pull(
 ) -> None:
     """Download and build a model ahead of time, and print its folder. --device cuda needs no GPU."""
     from nimble_worker.cli.progress import loading_progress
+    from nimble_worker.core.logs import log
     from nimble_worker.core.text_files import user_path
     from nimble_worker.store.calibration_file import read_calibration
     from nimble_worker.store.task_folder import catalogue_of
@@ -34,6 +35,8 @@ def pull(
             built = _pull_catalogue(catalogue, settings, folder, on_progress)
         else:
             built = [_pull_model(settings, folder, on_progress)]
+    if settings.calibration and not output:
+        log.warning("the cache holds no calibration: give it to each worker, or store it with --output")
     print(*[output] if output else built, sep="\n")
 
 
@@ -63,6 +66,8 @@ def _check(settings: "Settings") -> None:
     ).items():
         with naming(name) if name else nullcontext():
             unchecked.add(check_here(its_settings, device_to_build_for(its_settings), opened))
+    if settings.calibration:
+        unchecked.add(f"whether {settings.calibration} fits this model")
     print(*(f"not checked: {what}" for what in sorted(filter(None, unchecked))), "No fault found.", sep="\n")
 
 

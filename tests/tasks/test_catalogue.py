@@ -99,6 +99,13 @@ def test_the_commands_take_a_task(cli, catalogue, copied, routing):
     assert "is a catalogue of" in cli(f"doctor --model {catalogue}").out
 
 
+def test_prompt_shows_what_a_packed_task_reads(cli, catalogue, tiny_llama):
+    questions, task = catalogue.with_name("mood.json"), f"--model {catalogue} --task mood"
+    loose = cli(f"prompt hi -q {questions} --model {tiny_llama} --json").json()
+    assert cli(f"prompt hi {task} --json").json() == loose
+    assert "is not one of this model's questions" in cli(f"prompt hi -q sentiment {task}").err
+
+
 def test_a_server_routes_by_a_jobs_model(catalogue):
     api = Running(lambda: Classifier(catalogue, threads=1)._pipelines).when_ready()
     try:

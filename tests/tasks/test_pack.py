@@ -116,6 +116,13 @@ def test_a_pulled_folder_keeps_its_calibration(cli, tiny_llama, tiny_t5, fit):
     assert cli(f"pull --model {tiny_llama} --calibration missing.json").status == 2
 
 
+def test_a_pull_that_stores_no_calibration_says_so(cli, tiny_llama, fit, caplog):
+    line = f"pull --model {tiny_llama} --calibration {fit}"
+    assert cli(line).status == 0
+    assert "holds no calibration" in caplog.text
+    assert f"not checked: whether {fit} fits" in cli(f"{line} --dry-run").out
+
+
 def test_a_pulled_task_needs_nothing_else(cli):
     write_llama(Path("model"))
     cli("pack --model model -q sentiment -o task")
