@@ -67,9 +67,14 @@ def submit_checked(job: Job | Mapping[str, Any], submit: Callable[[Job], Future[
     try:
         return submit(job if isinstance(job, Job) else job_from(job))
     except Exception as error:
-        refused: Future[Result] = Future()
-        refused.set_exception(error)
-        return refused
+        return _refused(error)
+
+
+def _refused(error: Exception) -> Future[Result]:
+    """In a frame that is not among the error's, or the two would keep each other and the job."""
+    future: Future[Result] = Future()
+    future.set_exception(error)
+    return future
 
 
 def wait_for(future: Future[T]) -> T:
@@ -78,3 +83,4 @@ def wait_for(future: Future[T]) -> T:
         return future.result()
     finally:
         future.cancel()
+        del future  # its error holds this frame, and the cycle would keep the job

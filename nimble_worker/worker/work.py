@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nimble_worker.core.errors import NimbleError, ScoringError, UnavailableError
+from nimble_worker.core.errors import NimbleError, ScoringError, UnavailableError, drop_frames
 from nimble_worker.core.logs import log
 from nimble_worker.prompts.plan import Plan, Rows
 from nimble_worker.worker.ticket import Ticket
@@ -58,7 +58,9 @@ class Work:
                 raise UnavailableError("the job was cancelled")
             self.plan, self.finish = self.prepare()
         except BaseException as error:
-            self.fail(job_error(error, "preparing the job"))
+            failure = job_error(error, "preparing the job")
+            drop_frames(failure)
+            self.fail(failure)
         else:
             ticket.tokenize_seconds = time.monotonic() - started
             ticket.tokens, ticket.tokens_saved = self.plan.tokens_computed, self.plan.tokens_saved

@@ -61,3 +61,22 @@ def test_an_agents_reply_keeps_nothing_of_a_refused_job(pipeline):
         return reply
 
     assert asyncio.run(refuse()).outcome == "prompt_too_long"
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda classifier: classifier.classify(**job("a" * SIZE)),
+        lambda classifier: classifier.submit(job("a" * SIZE)).result(),
+        lambda classifier: classifier.submit(job("a" * SIZE) | {"logits": "yes"}).result(),
+    ],
+    ids=["classify", "submit", "invalid"],
+)
+def test_the_library_keeps_nothing_of_a_refused_job(tiny_t5, ask):
+    refusal = None
+    with Classifier(tiny_t5, threads=1) as classifier, nothing_kept():
+        try:
+            ask(classifier)
+        except InvalidJobError as error:
+            refusal = error.field
+    assert refusal in ("state", "logits")
