@@ -78,12 +78,15 @@ class _Table:
                 try:
                     data = self._read(start)
                 except OSError as error:
-                    raise FilesChangedError(f"cannot read {self._stored.path}: {error.strerror}") from error
+                    raise self._changed(f"cannot be read ({error.strerror})") from error
                 if zlib.crc32(data) != self._checksums[block]:
-                    raise FilesChangedError(f"{self._stored.path} has changed since the model was loaded")
+                    raise self._changed("has changed since the model was loaded")
                 at = start * self._stored.array[0].nbytes
                 self._stored.memory[at : at + len(data)] = data
                 self._has_row[start : start + self._block_rows] = True
+
+    def _changed(self, how: str) -> FilesChangedError:
+        return FilesChangedError(f"{self._stored.path} {how}; load the model again, then send the job again")
 
     def _read(self, start: int) -> bytes:
         self._file.seek(self._stored.offset + start * self._stored.array[0].nbytes)

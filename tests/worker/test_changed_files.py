@@ -141,6 +141,14 @@ def test_a_row_that_has_changed_stops_the_model(request, lazy_tables, tmp_path, 
     asyncio.run(ask())
 
 
+def test_the_library_says_to_load_the_model_again(tiny_t5, lazy_tables, tmp_path):
+    with Classifier(folder := pull(tiny_t5, tmp_path / "model")) as classifier:
+        overwrite(folder)
+        with pytest.raises(UnavailableError, match="load the model again") as raised:
+            classifier.classify(UNSEEN, QUESTIONS)
+    assert raised.value.retryable
+
+
 @pytest.mark.parametrize("change", [overwrite, truncate, shutil.rmtree])
 @pytest.mark.parametrize("kind", ["pulled", "built now", "cached", "bundle"])
 def test_a_change_between_hashing_and_loading_is_a_retryable_error(tiny_llama, tmp_path, kind, change):
