@@ -138,7 +138,7 @@ class Agent:
             self._answered_for, reason = 0.0, None
             try:
                 await self._serve_one_connection()
-            except (OSError, WebSocketException, ProtocolError, SettingsError) as error:
+            except (OSError, WebSocketException, ProtocolError, SettingsError, MemoryError) as error:
                 reason = str(error) or type(error).__name__
             if self._stopping:
                 return

@@ -104,7 +104,7 @@ class Connection:
 
     async def _read(self) -> None:
         while True:
-            frame = await self._socket.recv()
+            frame = await self._socket.recv(decode=False)
             message = incoming.read_frame(frame, self._dialect)
             if message is None:
                 log.warning("ignored a frame that this agent does not know", length=len(frame))

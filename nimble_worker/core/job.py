@@ -16,9 +16,9 @@ from nimble_worker.core.strict_json import MAX_VALUES, parse_json, plain_json
 MAX_JOB_SIZE = 8 * 2**20
 MAX_DOCUMENT_SIZE = MAX_JOB_SIZE + MAX_JOB_IMAGE_BYTES * 4 // 3
 
-# Several times as fast as a set of two characters. No image's text ends in a backslash.
-_STRING = r'"[^"]*+(?:(?<=\\)"[^"]*+)*+"'
-_IMAGES = rf'"(?:images|data_base64)"\s*+:[\s\[]*+(?:{_STRING}[\s,]*+)*+'
+# As any route writes them. In a job that a message quotes, quotes and line breaks are escaped.
+_IMAGE_KEY = r'"(?:images|data_base64|image_url|url)\\*+"[\s\\nrt]*+:'
+_IMAGES = _IMAGE_KEY + r'[\s\\nrt\[]*+(?:"(?:(?i:data):[^,]{0,800}+,)?+[^"]*+"[\s\\nrt,]*+)*+'
 
 Content = str | Mapping[str, Any] | Sequence[Any]
 Kind = Literal["noul", "choice", "score"]
@@ -124,8 +124,7 @@ def parse_job(
         limits = f"the limit is {MAX_JOB_SIZE}, or {MAX_DOCUMENT_SIZE} with images"
         raise InvalidJobError((), f"is {len(text)} {unit} long; {limits}")
     if len(text) > MAX_JOB_SIZE:
-        # Before parsing too, which takes up to nine bytes of memory for each one.
-        check_size(len(text) - _most_encoded_size(text), (), unit)
+        check_size(size_outside_images(text), (), unit)
     document = parse_json(text)
     job = _job(document, images, parts or {})
     check_size(len(text) - encoded_size(document), (), unit)
@@ -142,6 +141,12 @@ def check_size(size: int, at: Location, unit: str = "characters") -> None:
         raise InvalidJobError(
             at, f"is at least {size} {unit} long, not counting images; the limit is {MAX_JOB_SIZE}"
         )
+
+
+def size_outside_images(text: str | bytes) -> int:
+    """A lower bound that needs no parsing, which takes up to nine bytes of memory for each one."""
+    pattern: re.Pattern[Any] = re.compile(_IMAGES if isinstance(text, str) else _IMAGES.encode())
+    return len(text) - sum(each.end() - each.start() for each in islice(pattern.finditer(text), MAX_VALUES))
 
 
 def encoded_size(document: Mapping[str, Any]) -> int:
@@ -170,11 +175,6 @@ def questions_from(document: object) -> tuple[Question, ...]:
 def is_wrapped(document: object) -> bool:
     inner = document.get("questions") if isinstance(document, Mapping) else None
     return isinstance(inner, Mapping) and not isinstance(inner.get("type"), str)
-
-
-def _most_encoded_size(text: str | bytes) -> int:
-    pattern: re.Pattern[Any] = re.compile(_IMAGES if isinstance(text, str) else _IMAGES.encode())
-    return sum(each.end() - each.start() for each in islice(pattern.finditer(text), MAX_VALUES))
 
 
 def _job(document: object, beside: Sequence[Image], parts: Mapping[str, bytes]) -> Job:

@@ -4,16 +4,24 @@ Requests are read leniently, since a key that a later release adds must not cost
 reply. The desired state is read strictly, since half-understood settings are worse than none.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
+from nimble_worker.core.job import MAX_JOB_SIZE, size_outside_images
 from nimble_worker.paddler.desired_state import DesiredState
 from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.parameters import CommonParameters
 from nimble_worker.paddler.wire import describe
+
+# In characters outside images: a job, and room for the request around it.
+_LONGEST_FRAME = MAX_JOB_SIZE + 2**20
+# Escapes, and the further bytes of a character.
+_NOT_CHARACTERS = b"\\" + bytes(range(0x80, 0xC0))
+_REQUEST_ID = re.compile(rb'\{"Request":\{"id":("[ !#-\[\]-~]*")')
 
 
 class _Payload(BaseModel):
@@ -101,6 +109,8 @@ def read_version(frame: str | bytes) -> str:
 
 def read_frame(frame: str | bytes, dialect: Dialect) -> Incoming | None:
     """Decode any later frame; `None` if it is nothing that an agent could act on or answer."""
+    if isinstance(frame, bytes) and (refused := _oversized(frame)):
+        return refused
     match _json_or_none(frame):
         case {"Request": {"id": str(request_id)} as request}:
             return Request(request_id, _read_request(request.get("request")))
@@ -113,6 +123,16 @@ def read_frame(frame: str | bytes, dialect: Dialect) -> Incoming | None:
             except ValidationError as error:
                 return UnreadableState(describe(error))
     return None
+
+
+def _oversized(frame: bytes) -> Request | None:
+    """Unparsed, as running out of memory here would cost every open job."""
+    if len(frame) <= _LONGEST_FRAME or not (head := _REQUEST_ID.match(frame)):
+        return None
+    if size_outside_images(frame.translate(None, _NOT_CHARACTERS)) <= _LONGEST_FRAME:
+        return None
+    reason = f"is longer than the limit of {MAX_JOB_SIZE} characters, not counting images"
+    return Request(from_json(head[1]), UnreadableRequest(reason))
 
 
 def _read_request(request: object) -> RequestBody:

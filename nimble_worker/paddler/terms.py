@@ -47,5 +47,7 @@ def split_terms(prompt: Prompt) -> tuple[Terms | None, Prompt]:
     if isinstance(prompt, RawPrompt) and (found := _OPENING.match(prompt.raw_prompt)):
         with suppress(ValidationError):
             terms = Terms.model_validate_json(found[1])
-            return terms, RawPrompt(raw_prompt="{" + prompt.raw_prompt[found.end() :], grammar=prompt.grammar)
+            return terms, RawPrompt(
+                raw_prompt=prompt.raw_prompt.replace(found[0], "{", 1), grammar=prompt.grammar
+            )
     return None, prompt

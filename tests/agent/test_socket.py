@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+from functools import partial
 
 import pytest
 from websockets.exceptions import ConnectionClosed
@@ -193,6 +194,20 @@ def test_a_prompt_past_the_size_limit_is_refused_before_it_is_parsed(listener, s
     start_worker(listener)
     error = listener.greet().until_serving().ask("large", "x" * 2**23)["error"]
     assert (error["code"], "the limit is 8388608" in error["message"]) == ("invalid_job", True)
+
+
+def test_a_frame_far_past_the_limit_is_refused_unread_unless_images_fill_it(listener, start_worker):
+    worker, peer = start_worker(listener), listener.greet().until_serving()
+    compact = partial(json.dumps, separators=(",", ":"))
+    with_image = json.dumps(json.loads(job_text()) | {"images": ["AAAA" * 3 * 2**20]})
+
+    unfinished = compact(json.loads(peer.prompt("text", job_text("x" * 12 * 2**20))))[:-9]
+    peer.send(unfinished)
+    peer.send(compact(json.loads(peer.prompt("image", with_image))))
+
+    assert "limit of 8388608 characters" in peer.reply("text")["error"]["message"]
+    assert "answers" in peer.reply("image")
+    assert worker.observer.outcomes == ["invalid_job", "ok"]
 
 
 def test_neither_users_text_nor_their_request_ids_are_logged(listener, start_worker, caplog):
