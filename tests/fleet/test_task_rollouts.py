@@ -98,6 +98,8 @@ def test_a_broken_or_overwritten_task_is_named_and_the_old_catalogue_serves_on(
     assert "not checked: /no/such/folder" in run("apply", "--model", "/no/such/folder", "--dry-run")
     with pytest.raises(SettingsError, match=r"^task refunds: .*Nothing was stored"):
         run("apply", "--model", broken)
+    with pytest.raises(SettingsError, match=r"has no config\.json.*Nothing was stored"):
+        run("apply", "--model", tmp_path)
     assert fleet.get("balancer_desired_state") == state
 
     with pytest.raises(NimbleError, match="not every worker could apply it"):

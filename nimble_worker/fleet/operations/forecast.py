@@ -57,6 +57,10 @@ def forecast_of(choice: ModelChoice, settings: ModelSettings) -> Forecast:
     elif choice.name.startswith(("/", "~", ".")) and not user_path(choice.name).exists():
         return Forecast(unchecked=[f"{choice}, which is not on this machine; the workers may have it"])
     else:
+        if user_path(choice.name).is_dir():
+            # The folder is here, so a file that it lacks is a fault.
+            with suppress(PermissionError):
+                own_questions(wanted)
         checker.own_calibration(wanted)
     forecast.unchecked = list(dict.fromkeys(checker.unchecked))
     return forecast
