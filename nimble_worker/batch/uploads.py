@@ -58,6 +58,7 @@ def read_rows(body: bytes) -> dict[str, Any]:
             "encoding": table.file.encoding,
             "total": table.total,
             "skipped": table.skipped,
+            "doubts": [doubt.replace(table.name, "the file") for doubt in table.reader.doubts],
             "rows": [] if column is None else list(_states(RowJobs(table, (), [column]))),
         }
 

@@ -541,6 +541,18 @@ def test_a_title_and_a_footer_are_accounted_for_and_a_footer_can_be_kept(visit, 
     expect(page.locator(".counts")).to_have_text(f"3 of 3 rows answered · {skipped}")
 
 
+def test_a_doubt_about_a_csv_is_shown_until_it_is_settled(visit, api):
+    page = visit(api)
+    give(page, "#file-picker", "t.csv", b'text\n"Roomy\nQuiet\nA gap of 2"\nCheap\n')
+    expect(page.locator("#doubts")).to_have_text(
+        re.compile("^The file, line 2 .*set “Quotes are plain text”")
+    )
+    page.click("#reading summary")
+    page.get_by_label("Quotes are plain text").check()
+    expect(page.locator("#file-facts")).to_contain_text("4 rows")
+    expect(page.locator("#doubts")).to_be_empty()
+
+
 def test_a_rows_refusal_harms_no_other_row_and_a_full_queue_is_waited_for(visit, api, scorer):
     too_long = PromptTooLongError(("questions", "team"), "the limit is 9, so shorten the state")
     errors = iter([None, OverloadedError("full"), None])

@@ -59,6 +59,7 @@ async function readFile() {
   const { name, bytes, version } = file;
   const isCurrent = () => version === file?.version;
   find("file-facts").textContent = "Reading…";
+  find("doubts").replaceChildren();
   try {
     const upload = {
       file: await bytes,
@@ -78,10 +79,11 @@ async function readFile() {
   }
 }
 
-function showFile({ columns, column, encoding, total, skipped }) {
+function showFile({ columns, column, encoding, total, skipped, doubts }) {
   const none = Object.assign(new Option("Choose one", ""), { hidden: true });
   find("column").replaceChildren(none, ...columns.map((name) => new Option(name, name, false, name === column)));
   find("file-facts").textContent = listed(counted(total, "row"), skipped, `read as ${encoding.replace("-sig", "").toUpperCase()}`);
+  find("doubts").replaceChildren(...doubts.map((doubt) => element("p", "notice warning", sentence(withLabels(doubt)))));
 }
 
 function mistakeOf(message) {
@@ -92,7 +94,7 @@ function mistakeOf(message) {
 
 function withLabels(message) {
   const label = (text, id) => text.replace(`--${id}: `, "").replace(`give --${id}`, `set --${id}`).replaceAll(`--${id}`, labelOf(find(id)));
-  return FLAGS.reduce(label, message);
+  return FLAGS.reduce(label, message.replace(/--header-row (?=\d)/g, "$&to "));
 }
 
 function rowMistake({ code, message }, column) {
