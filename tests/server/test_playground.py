@@ -271,7 +271,7 @@ def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scor
     expect_mistake(card.get_by_label("Options"), "“Options” has 256 options; a choice takes 1 to 255.")
 
     card.get_by_label("Remove").click()
-    scorer.error = PromptTooLongError(("questions", "team"), "the limit is 9, so shorten the state")
+    scorer.error = PromptTooLongError(("state",), "the limit is 9, so shorten the state")
     page.click("#classify")
     expect_mistake(page.locator("#text"), "the limit is 9, so shorten the text.")
 
@@ -279,6 +279,26 @@ def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scor
     scorer.error = InvalidJobError(("images", 0), "is too wide")
     page.click("#classify")
     expect_mistake(page.locator("#text"), "“state.png” is too wide.")
+
+
+def test_a_prompt_that_is_too_long_is_marked_where_it_is_longest(visit, api, scorer):
+    page = visit(api)
+    card = add_choice(page, "kind", "a, b")
+    wording, options = card.get_by_label("Question", exact=True), card.get_by_label("Options")
+    for times, (field, location) in enumerate(
+        [
+            (wording, ("questions", "kind")),
+            (options, ("questions", "kind")),
+            (wording, ("questions",)),
+            (page.locator("#text"), ("questions",)),
+        ],
+        start=1,
+    ):
+        scorer.error = PromptTooLongError(location, "the limit is 9")
+        field.fill("a\n" + "long " * 100 * times)
+        page.click("#classify")
+        expect_mistake(field, "Too long for this model: the limit is 9.")
+        expect(page.get_by_role("alert")).to_have_count(1)
 
 
 def test_options_keep_the_order_typed_and_a_lone_line_is_a_list(visit, api, scorer):

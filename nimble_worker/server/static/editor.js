@@ -113,6 +113,12 @@ export function fieldAt(id, key) {
   return card?.elements[FIELDS.includes(key) ? key : "instructions"];
 }
 
+/** The wording and options of that question, or of all. */
+export function wordedFields(id) {
+  const cards = [...list.children].filter(({ elements }) => id === undefined || elements.id.value.trim() === id);
+  return cards.flatMap(({ elements }) => [elements.instructions, elements.criteria]);
+}
+
 find("add").addEventListener("click", () => {
   const taken = new Set(readDrafts().map(({ id }) => id));
   let number = taken.size + 1;

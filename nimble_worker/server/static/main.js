@@ -4,7 +4,7 @@ import { clearResult, showAnswers, showFacts } from "./answers.js";
 import { call } from "./api.js";
 import { find } from "./dom.js";
 import "./drops.js";
-import { checked, fieldAt, readQuestions, thresholdIn } from "./editor.js";
+import { checked, fieldAt, readQuestions, thresholdIn, wordedFields } from "./editor.js";
 import { readImages } from "./images.js";
 import { labelOf, Mistakes, reworded, sentence, unmark, unmarkAll } from "./mistakes.js";
 import { keepWork, restoreWork } from "./sets.js";
@@ -93,12 +93,19 @@ async function showFailure(error) {
 /** The server's refusal, at its field and under that field's label. */
 function mistakeOf({ code, location: [part, id, key] = [], reason }) {
   const say = (field, subject) => reason && field.checkVisibility() && new Mistakes([field, sentence(`${subject} ${reworded(reason)}`)]);
-  if (code === "prompt_too_long") return say(find("text"), "Too long for this model:");
+  if (code === "prompt_too_long") return say(longestAt(part, id), "Too long for this model:");
   if (part === "state") return say(find("text"), "The text");
   if (part === "images") return say(find("text"), readImages()[id] ? `“${readImages()[id].name}”` : "Images:");
   if (part !== "questions") return null;
   const field = fieldAt(id, key);
   return field ? say(field, labelOf(field)) : say(find("add"), "The set");
+}
+
+/** A prompt joins a text, a wording and options, and the server may blame all the questions at once. */
+function longestAt(part, id) {
+  const asked = part === "questions" ? wordedFields(id).filter((field) => field.checkVisibility()) : [];
+  const fields = id !== undefined && asked.length ? asked : [find("text"), ...asked];
+  return fields.reduce((longest, field) => (field.value.length > longest.value.length ? field : longest));
 }
 
 function showBusy(isBusy) {
