@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from nimble_worker.chat.conversations import Notes
 from nimble_worker.core.errors import NimbleError
-from nimble_worker.core.job import Question
+from nimble_worker.core.job import MAX_JOB_SIZE, Question, check_size, size_outside_images
 from nimble_worker.core.many_jobs import parse_jobs
 from nimble_worker.core.result import Result
 from nimble_worker.core.strict_json import parse_json
@@ -29,6 +29,8 @@ _LONGEST_WARNINGS = 2048
 def json_of(body: Body) -> bytes:
     if body.is_multipart:
         raise RequestError("unsupported_media_type", "this route takes JSON, with any images as data URIs")
+    if len(body.data) > MAX_JOB_SIZE:
+        check_size(size_outside_images(body.data), (), "bytes")
     return body.data
 
 

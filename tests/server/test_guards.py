@@ -14,7 +14,7 @@ from nimble_worker.server import bodies
 from nimble_worker.server.access import Access
 from nimble_worker.server.compression import decompressed, zstd
 from nimble_worker.server.errors import RequestError
-from tests.server.rig import eventually, job, refusal, status_on
+from tests.server.rig import PIXEL, eventually, image_part, job, refusal, status_on
 
 LIMIT = 40 * 2**20
 BODY = json.dumps(job()).encode()
@@ -31,6 +31,34 @@ def test_the_size_limit_is_exact_and_counts_decompressed_bytes(api, encoding):
     assert "not counting images; the limit is 8388608" in post(LIMIT).text
     assert refusal(too_large := post(LIMIT + 1)) == (413, "body_too_large")
     assert str(LIMIT) in too_large.text
+
+
+@pytest.mark.parametrize(
+    "route", ["/v1/systemone/batch", "/v1/decisions", "/v1/chat/completions", "/predict", "/classify"]
+)
+def test_every_route_refuses_a_text_in_the_images_room_before_it_is_parsed(api, route):
+    refused = api.http.post(route, content=b'{"unfinished": "' + "😀".encode() * 2**21)
+    assert refused.is_client_error
+    assert "not counting images; the limit is 8388608" in refused.text
+
+
+def test_a_large_image_is_not_counted_as_text_in_any_route_s_shape(api, scorer):
+    data = PIXEL.ljust(7 * 2**20)
+    part = image_part(data)
+    url = part["image_url"]["url"]
+    quoted = json.dumps(job() | {"images": [url, "AAAA"]}, indent="\t")
+    chats = [{"content": [part]}, {"content": "hello", "images": [url]}, {"content": quoted}]
+    for message in chats:
+        request = {"model": "fake", "messages": [{"role": "user"} | message]}
+        shape = {} if message is chats[-1] else {"guided_choice": ["a", "b"]}
+        assert api.http.post("/v1/chat/completions", json=request | shape).status_code == 200
+    decision = {
+        "model": "fake",
+        "input": [{"role": "user", "content": [{"type": "input_image", "image_url": url}]}],
+        "questions": [{"type": "predicate", "instructions": "Is it so?"}],
+    }
+    assert api.http.post("/v1/decisions", json=decision).status_code == 200
+    assert [each.images[0].data == data for each in scorer.jobs] == [True] * 4
 
 
 def test_a_body_of_no_stated_length_meets_the_limit_too(api):
