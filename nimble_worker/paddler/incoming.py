@@ -17,10 +17,8 @@ from nimble_worker.paddler.dialect import Dialect, ProtocolError
 from nimble_worker.paddler.parameters import CommonParameters
 from nimble_worker.paddler.wire import describe
 
-# In characters outside images: a job, and room for the request around it.
+# In bytes outside images: a job, and room for the request around it.
 _LONGEST_FRAME = MAX_JOB_SIZE + 2**20
-# Escapes, and the further bytes of a character.
-_NOT_CHARACTERS = b"\\" + bytes(range(0x80, 0xC0))
 _REQUEST_ID = re.compile(rb'\{"Request":\{"id":("[ !#-\[\]-~]*")')
 
 
@@ -129,9 +127,11 @@ def _oversized(frame: bytes) -> Request | None:
     """Unparsed, as running out of memory here would cost every open job."""
     if len(frame) <= _LONGEST_FRAME or not (head := _REQUEST_ID.match(frame)):
         return None
-    if size_outside_images(frame.translate(None, _NOT_CHARACTERS)) <= _LONGEST_FRAME:
+    # The frame escapes the job's JSON once more, which at most doubles it.
+    size = size_outside_images(frame)
+    if max(size - frame.count(b"\\"), size // 2) <= _LONGEST_FRAME:
         return None
-    reason = f"is longer than the limit of {MAX_JOB_SIZE} characters, not counting images"
+    reason = f"is longer than the limit of {MAX_JOB_SIZE} bytes, not counting images"
     return Request(from_json(head[1]), UnreadableRequest(reason))
 
 

@@ -198,14 +198,14 @@ def test_a_prompt_past_the_size_limit_is_refused_before_it_is_parsed(listener, s
 
 def test_a_frame_far_past_the_limit_is_refused_unread_unless_images_fill_it(listener, start_worker):
     worker, peer = start_worker(listener), listener.greet().until_serving()
-    compact = partial(json.dumps, separators=(",", ":"))
+    compact = partial(json.dumps, separators=(",", ":"), ensure_ascii=False)
     with_image = json.dumps(json.loads(job_text()) | {"images": ["AAAA" * 3 * 2**20]})
 
-    unfinished = compact(json.loads(peer.prompt("text", job_text("x" * 12 * 2**20))))[:-9]
+    unfinished = compact(json.loads(peer.prompt("text", "😀" * 3 * 2**20)))[:-9]
     peer.send(unfinished)
     peer.send(compact(json.loads(peer.prompt("image", with_image))))
 
-    assert "limit of 8388608 characters" in peer.reply("text")["error"]["message"]
+    assert "limit of 8388608 bytes" in peer.reply("text")["error"]["message"]
     assert "answers" in peer.reply("image")
     assert worker.observer.outcomes == ["invalid_job", "ok"]
 
