@@ -104,15 +104,18 @@ class Connection:
 
     async def _read(self) -> None:
         while True:
-            frame = await self._socket.recv(decode=False)
-            message = incoming.read_frame(frame, self._dialect)
-            if message is None:
-                log.warning("ignored a frame that this agent does not know", length=len(frame))
-                continue
-            self._state.receive(message, monotonic())
-            self._run_commands()
-            self._events.announce()
-            self._note(message)
+            self._receive(await self._socket.recv(decode=False))
+
+    def _receive(self, frame: bytes) -> None:
+        """Apart from the loop, which would hold a large frame while the next arrives."""
+        message = incoming.read_frame(frame, self._dialect)
+        if message is None:
+            log.warning("ignored a frame that this agent does not know", length=len(frame))
+            return
+        self._state.receive(message, monotonic())
+        self._run_commands()
+        self._events.announce()
+        self._note(message)
 
     def _note(self, message: incoming.Incoming) -> None:
         match message:
