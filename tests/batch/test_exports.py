@@ -1,6 +1,7 @@
 """Exports as help desks, issue trackers, databases and data set hubs write them."""
 
 import base64
+import csv
 import datetime
 import io
 import json
@@ -290,3 +291,10 @@ def test_a_question_files_ignored_fields_are_named(tmp_path, caplog):
     foreign = {"questions": {"q": asked | {"multi_label": True, "template": "On {}"}}, "top_k": 2}
     assert load_questions(saved(tmp_path, "q.json", json.dumps(foreign))) == plain
     assert re.search('"top_k", "multi_label", "template".*a noul per label', caplog.text)
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_the_columns_are_listed_though_a_footer_is_longer_than_the_table(tmp_path, quoting):
+    rows = [["key", "body", "queue"], *ROWS[:2], [], ["Open requests"], ["Private"], ["Printed on Monday"]]
+    with pytest.raises(SettingsError, match='its columns are "key", "body", "queue"'):
+        read(saved(tmp_path, "a.csv", as_csv(rows, quoting=quoting)))

@@ -62,6 +62,9 @@ class _Dialect:
     @property
     def score(self) -> tuple[int, bool, bool, float, int, bool]:
         consistency = self.consistency if self.width > 1 else 0.5
+        if self.is_at_the_top:
+            # A first line that splits is no lone heading, however many short rows follow.
+            consistency = max(consistency, 0.5)
         return (
             self.header.found,
             not self.may_be_prose,
