@@ -28,7 +28,17 @@ def labelling_of(dataset: Dataset, given: Sequence[Question]) -> Labelling:
         raise nothing_scored(dataset.failures[0])
     if not dataset.examples:
         raise SettingsError(f"no row of {', '.join(jobs.table.name for jobs in dataset.files)} has a label")
-    return label_examples(dataset.examples, dataset.names, given)
+    try:
+        return label_examples(dataset.examples, dataset.names, given)
+    except SettingsError as error:
+        if not dataset.failures:
+            raise
+        # No report follows to list them, and they may be the cause.
+        first, rows = dataset.failures[0], counted(len(dataset.failures), "row")
+        raise SettingsError(
+            f"{error}\nThat is without {rows} that could not be read; "
+            f"{first.file}, row {first.row}: {first.message}"
+        ) from None
 
 
 def embed_examples(dataset: Dataset, encoder: Encoder, on_row: Callable[[], None]) -> Matrix:

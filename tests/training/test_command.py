@@ -283,3 +283,11 @@ def test_near_duplicates_do_not_flatter_the_report_and_are_counted(train):
     assert any("rows nearly repeated another" in note for note in report["notes"])
     write_rows("rows.csv", [(text + mark, label) for text, label in rows[:4] for mark in ("", "?", ".")])
     assert "too few rows to train on, as 8 nearly repeat" in train("--overwrite").err
+
+
+def test_a_refusal_for_too_few_labels_counts_the_rows_that_could_not_be_read(train):
+    Path("rows.csv").write_text("text,team\nLate, again,shipping\nLost, I fear,shipping\nA fee,billing\n")
+    refused = train("--label-column team")
+    assert (refused.status, 'only the label "billing"' in refused.err) == (2, True)
+    assert "without 2 rows that could not be read; rows.csv, row 2: " in refused.err
+    assert "has 3 cells, and the header 2" in refused.err
