@@ -12,7 +12,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from nimble_worker import Classifier
-from nimble_worker.core.errors import InvalidJobError, OverloadedError, PromptTooLongError
+from nimble_worker.core.errors import (
+    FingerprintMismatchError,
+    InvalidJobError,
+    OverloadedError,
+    PromptTooLongError,
+)
 from nimble_worker.core.job import Option, Question
 from nimble_worker.core.own_questions import with_own_questions
 from nimble_worker.core.question_sets import BUILT_IN, load_questions
@@ -269,6 +274,11 @@ def test_the_servers_refusal_is_shown_at_its_field_by_its_label(visit, api, scor
     card = add_choice(page, "a.b", ",".join(map(str, range(256))))
     page.click("#classify")
     expect_mistake(card.get_by_label("Options"), "“Options” has 256 options; a choice takes 1 to 255.")
+
+    card.get_by_label("Options").fill("a, b")
+    scorer.error = InvalidJobError(("questions", "a.b", "criteria"), "options 1 and 2 are alike")
+    page.click("#classify")
+    expect_mistake(card.get_by_label("Options"), "The options 1 and 2 are alike.")
 
     card.get_by_label("Remove").click()
     scorer.error = PromptTooLongError(("state",), "the limit is 9, so shorten the state")
@@ -591,3 +601,22 @@ def test_a_rows_refusal_harms_no_other_row_and_a_full_queue_is_waited_for(visit,
         "Too long for this model: the limit is 9, so shorten the text."
     )
     assert [job.state for job in scorer.jobs] == ["odd", "one", "two", "two"]
+
+
+@pytest.mark.parametrize("with_file", [False, True])
+def test_tasks_that_a_lone_model_replaced_are_offered_no_longer(visit, api, scorer, with_file):
+    page = visit(api)
+    former = {"models": [{"name": "mood"}, {"name": "routing"}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=former))
+    page.reload()
+    expect(page.locator("#task option")).to_have_text(["mood", "routing"])
+    page.unroute("**/v1/models")
+    if with_file:
+        scorer.error = FingerprintMismatchError.between("0" * 16, "1" * 16)
+        give(page, "#file-picker", "t.csv", b"text\none\ntwo\n")
+    page.click("#classify")
+    expect(page.locator("#task")).to_be_hidden()
+    if with_file:
+        expect(page.get_by_role("alert")).to_contain_text("the next rows would have come from another model")
+    else:
+        expect(page.locator("#stale")).to_be_visible()

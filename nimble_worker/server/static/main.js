@@ -13,6 +13,8 @@ import { classifyFile, fileVersion, hasFile } from "./table.js";
 import { knowsTasks, learnTasks, ownQuestions, taskName } from "./tasks.js";
 
 const POLL_MILLISECONDS = 2000;
+const CHANGED = "The server's tasks have changed. Check the questions, and classify again.";
+const SWAPPED = "The run stopped, as the next rows would have come from another model. Classify again.";
 
 const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
 const keptTask = restoreWork();
@@ -59,6 +61,8 @@ async function ask(signal) {
   showFacts(result, performance.now() - started);
   asked = input;
   revealResults();
+  // A lone model that replaced a fleet's tasks answers under any name.
+  if (job.model && job.model !== result.model) await learnQuietly();
 }
 
 async function classify() {
@@ -81,11 +85,12 @@ async function classify() {
 
 async function showFailure(error) {
   // A fleet's tasks may have been changed.
-  const hasChanged = ["model", "questions"].includes(error.location?.[0]) && (await learn().catch(() => false));
+  const isSwapped = error.code === "fingerprint_mismatch";
+  const hasChanged = (isSwapped || ["model", "questions"].includes(error.location?.[0])) && (await learn().catch(() => false));
   const mistakes = error instanceof Mistakes ? error : !hasChanged && mistakeOf(error);
   if (mistakes) return mistakes.show();
   if (!hasFile()) clearResult();
-  const message = hasChanged ? "The server's tasks have changed. Check the questions, and classify again." : error.message;
+  const message = isSwapped ? SWAPPED : hasChanged ? CHANGED : error.message;
   Object.assign(find("error"), { textContent: sentence(message), hidden: false });
   revealResults();
 }
@@ -98,7 +103,8 @@ function mistakeOf({ code, location: [part, id, key] = [], reason }) {
   if (part === "images") return say(find("text"), readImages()[id] ? `“${readImages()[id].name}”` : "Images:");
   if (part !== "questions") return null;
   const field = fieldAt(id, key);
-  return field ? say(field, labelOf(field)) : say(find("add"), "The set");
+  if (!field) return say(find("add"), "The set");
+  return say(field, reason?.startsWith("options ") ? "The" : labelOf(field));
 }
 
 /** A prompt joins a text, a wording and options, and the server may blame all the questions at once. */
