@@ -34,7 +34,7 @@ _HURRIED_SECONDS = 0.25
 class Agent:
     """Serves one balancer with one model or catalogue at a time.
 
-    `slots=None` follows the model's lanes. `questions` are asked of a prompt that is plain text.
+    `slots` is for each model, and `None` follows its lanes. `questions` are asked of plain text.
     Without `prepare`, no two models are taken to fit together. `allowed` holds the patterns of
     `--allow-model`.
     """

@@ -84,12 +84,12 @@ class ModelHost:
     def slots_for(self, task: str | None, pin: str | None) -> tuple[str, int] | None:
         """A job's model and that model's slots. None if all are one model's, or the job will be refused."""
         scorer, loaded = self._serving, self.state.loaded
-        if self._slots or loaded is None or not isinstance(scorer, LocalModels) or len(scorer.capacities) < 2:
+        if loaded is None or not isinstance(scorer, LocalModels) or len(scorer.capacities) < 2:
             return None
         if pin and all(each.fingerprint.id != pin for each in loaded.tasks):
             return None
         try:
-            return (model := scorer.model_of(task)), _slots_of(scorer.capacities[model])
+            return (model := scorer.model_of(task)), self._slots_of(scorer.capacities[model])
         except InvalidJobError:
             return None
 
@@ -144,7 +144,7 @@ class ModelHost:
         self._scorers.append(scorer)
         health = await scorer.health()
         capacities = scorer.capacities.values() if isinstance(scorer, LocalModels) else [scorer.capacity]
-        slots = self._slots or sum(map(_slots_of, capacities))
+        slots = sum(map(self._slots_of, capacities))
         if self.state.load_succeeded(ServingModel(attempt.choice, slots, health.models, health.warnings)):
             self.observer.now_serving(health.models)
             self._serving = scorer
@@ -200,10 +200,9 @@ class ModelHost:
         self.state.turn_label = label
         self.changes.announce()
 
-
-def _slots_of(capacity: int) -> int:
-    """A capacity counts two runs' jobs for each lane. Here one spare is enough to keep all lanes fed."""
-    return min(capacity // 2, _MOST_PACKED_SLOTS) + 1
+    def _slots_of(self, capacity: int) -> int:
+        """A model's capacity counts two runs' jobs a lane. Here one spare is enough to keep all lanes fed."""
+        return self._slots or min(capacity // 2, _MOST_PACKED_SLOTS) + 1
 
 
 def _logged_failure(choice: ModelChoice, error: Exception, repeated: type[NimbleError] | None) -> NimbleError:

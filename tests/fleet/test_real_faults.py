@@ -130,8 +130,9 @@ def test_a_resume_finishes_the_rows_that_every_worker_failed(balancer, start_wor
     assert worker.pipeline.started.count("row") == 1
 
 
+@pytest.mark.parametrize(("slots", "offered"), [(None, 6), (2, 4)])
 def test_a_fast_task_is_answered_while_a_slow_one_has_more_jobs_than_any_limit(
-    balancer, start_worker, monkeypatch
+    balancer, start_worker, monkeypatch, slots, offered
 ):
     def two_models(worker, choice, report):
         worker.pipelines += [FakePipeline(name, worker.release) for name in ("fast", "slow")]
@@ -139,8 +140,8 @@ def test_a_fast_task_is_answered_while_a_slow_one_has_more_jobs_than_any_limit(
         return Pipelines(by_task, {name: name for name in by_task}, by_task, is_catalogue=True)
 
     monkeypatch.setattr(FakeWorker, "_load", two_models)
-    worker = start_worker(balancer, slots=None)
-    balancer.await_slots(6)
+    worker = start_worker(balancer, slots=slots)
+    balancer.await_slots(offered)
 
     with FleetClassifier(balancer.inference, max_in_flight=16) as fleet:
         slow = [fleet.submit(job(f"hold {n}", model="slow")) for n in range(40)]
@@ -151,4 +152,4 @@ def test_a_fast_task_is_answered_while_a_slow_one_has_more_jobs_than_any_limit(
         assert not any(ticket.done() for ticket in slow)
         worker.release.set()
     assert {ticket.result(0).model for ticket in slow} == {"slow"}
-    balancer.await_slots(6)
+    balancer.await_slots(offered)
