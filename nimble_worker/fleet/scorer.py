@@ -171,11 +171,10 @@ class FleetScorer:
         job = pending.encoded.digest.hex()[:16]
         report("an attempt failed", addr=attempt.balancer.address, cause=failure.cause.name, job=job)
         if is_loss and attempt.notice != WAITING:
-            # Each could take another worker down, and prove nothing.
-            sendings = pending.sendings.items()
-            self._withdraw(
-                pending, [each for each, task in sendings if not (each.terms.alone or task.done())]
-            )
+            # Each could take another worker down, and one that runs alone is all the proof that is needed.
+            others = [each for each, task in pending.sendings.items() if not task.done()]
+            kept = [each for each in others if each.terms.alone][-1:]
+            self._withdraw(pending, [each for each in others if each not in kept])
         try:
             return self._policy.failed(attempt, failure, monotonic())
         finally:

@@ -17,6 +17,8 @@ from nimble_worker import AsyncFleetClassifier, Fingerprint, FleetClassifier, Ni
 from nimble_worker.core import errors
 from nimble_worker.core.images import Image, local_images
 from nimble_worker.core.job import job_from
+from nimble_worker.fleet.failures import Cause, Failure
+from nimble_worker.fleet.link import Link
 from nimble_worker.fleet.messages import EncodedJob
 from nimble_worker.paddler.terms import STARTED
 from tests.rigs.fakes import PATIENCE, eventually
@@ -201,6 +203,29 @@ def test_a_job_that_hung_a_worker_is_sent_once_more_to_run_alone(scripted, hang)
     with pytest.raises(nimble_worker.QuarantinedError):
         classify(balancer)
     assert [job["sending"] for job in balancer.jobs] == [{}, {"alone": True}]
+
+
+def test_a_job_that_loses_a_worker_keeps_only_one_of_its_queued_copies(scripted, monkeypatch):
+    open_sendings, lose = [], threading.Event()
+
+    async def send(link, job, on_keep_alive, terms):
+        open_sendings.append(sending := asyncio.current_task())
+        sending.add_done_callback(open_sendings.remove)
+        while terms.alone or not lose.is_set():
+            await asyncio.sleep(0.01)
+        return Failure(Cause.WORKER_LOST, errors.UnavailableError("lost"))
+
+    monkeypatch.setattr(Link, "send", send)
+    monkeypatch.setattr("nimble_worker.fleet.hedging.SILENCE_SECONDS", 0.01)
+    with FleetClassifier(scripted([]).address) as fleet:
+        future = fleet.submit({"state": "poison", "questions": QUESTIONS})
+        try:
+            eventually(lambda: len(open_sendings) == 4)
+            newest = open_sendings[-1]
+            lose.set()
+            eventually(lambda: open_sendings == [newest])
+        finally:
+            future.cancel()
 
 
 def test_the_deadline_withdraws_the_job_and_names_the_last_failure(scripted):
