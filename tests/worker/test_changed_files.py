@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -139,6 +140,24 @@ def test_a_row_that_has_changed_stops_the_model(request, lazy_tables, tmp_path, 
         await loaded.close()
 
     asyncio.run(ask())
+
+
+def test_an_agent_builds_overwritten_weights_again_and_gives_the_same_bits(
+    tiny_t5, lazy_tables, tmp_path, listener, start_worker
+):
+    with Classifier(tiny_t5, threads=1) as untouched:
+        expected = json.loads(untouched.classify(UNSEEN, {"q": {"type": "noul"}}).to_json())
+    settings = model_settings(model=tiny_t5, cache_dir=tmp_path, threads=1)
+    start_worker(listener, make_pipeline=lambda *_: Pipeline(settings, ignore_progress))
+    peer = listener.greet().until_serving()
+
+    (weights,) = tmp_path.rglob("weights.bin")
+    weights.write_bytes(weights.read_bytes()[::-1])
+
+    error = peer.ask("changed", UNSEEN)["error"]
+    assert (error["code"], error["retryable"]) == ("unavailable", True)
+    peer.until(lambda: peer.slots_shown == [0, 2, 0, 2])
+    assert peer.ask("again", UNSEEN) == expected
 
 
 def test_the_library_says_to_load_the_model_again(tiny_t5, lazy_tables, tmp_path):
