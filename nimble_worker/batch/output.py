@@ -26,7 +26,7 @@ from nimble_worker.core.errors import NimbleError, SettingsError
 from nimble_worker.core.job import Job
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import ModelInfo
-from nimble_worker.fleet.quarantine import LOSSES, QUARANTINE_SECONDS
+from nimble_worker.fleet.quarantine import QUARANTINE_SECONDS, REFUSED
 
 # None refuses.
 OnExisting = Literal["resume", "overwrite"] | None
@@ -206,7 +206,7 @@ class FileOutput(Output):
             try:
                 for row, flat in (self._written if path == self._rows_path else self._built)(rows):
                     error = flat.get("error")
-                    if error and not (is_recent and LOSSES in error) and isinstance(self.jobs.job(row), Job):
+                    if error and not (is_recent and REFUSED in error) and isinstance(self.jobs.job(row), Job):
                         to_retry.add(self.summary.rows)
                     self.summary.add(flat)
             except (ValueError, KeyError):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nimble_worker.batch.formats import OutputFormat, format_name
 from nimble_worker.batch.output import FileOutput, OnExisting, Output, StreamOutput
+from nimble_worker.batch.resumed import resumed
 from nimble_worker.batch.row_jobs import RowJobs
 from nimble_worker.batch.row_results import RowResult
 from nimble_worker.batch.scoring import model_of, score_in_order
@@ -49,6 +50,8 @@ def fill(output: Output, scorer: Scorer, on_row: Callable[[], None] = lambda: No
     output.begin(model_of(scorer))
     if output.was_finished:
         return
+    if output.earlier:
+        scorer = resumed(scorer)
     rows = islice(output.jobs.table.rows(), output.summary.rows, None)
     with closing(score_in_order(scorer, ((row, output.jobs.job(row)) for row in rows))) as outcomes:
         for row, outcome in outcomes:
@@ -65,7 +68,7 @@ def retry_errors(output: Output, scorer: Scorer) -> int:
     jobs = (((place, row.number), output.jobs.job(row)) for place, row in rows)
     results: dict[int, RowResult] = {}
     try:
-        with closing(rows), closing(score_in_order(scorer, jobs)) as outcomes:
+        with closing(rows), closing(score_in_order(resumed(scorer), jobs)) as outcomes:
             for (place, number), outcome in outcomes:
                 if isinstance(outcome, Result | QuarantinedError):
                     results[place] = RowResult.of(number, outcome)

@@ -75,6 +75,11 @@ def model_of(scorer: Scorer) -> ModelInfo:
     return model
 
 
+def most_open(scorer: Scorer) -> int:
+    """A bound on the jobs that `score_in_order` has begun, and not yet given back."""
+    return (_LOOKAHEAD + 1) * scorer.capacity
+
+
 def score_in_order(
     scorer: Scorer, jobs: Iterable[tuple[Tag, Job | NimbleError]]
 ) -> Generator[tuple[Tag, Outcome]]:

@@ -8,7 +8,7 @@ from nimble_worker.core.errors import QuarantinedError
 
 QUARANTINE_SECONDS = 600.0
 # By these words `batch` knows the error in an output that has no column for its code.
-LOSSES = "workers when they died"
+REFUSED = "and is refused"
 _STRIKES, _MOST_LOSSES = 3, 5
 # Long enough for a machine's workers, which go down one after another, to have all gone.
 _COOL_OFF_SECONDS = 3.0
@@ -49,7 +49,8 @@ class Quarantine:
             left = math.ceil(record.last_at + QUARANTINE_SECONDS - now)
             raise QuarantinedError(
                 (),
-                f"was on {record.losses} {LOSSES} or hung, and is refused for another {left} seconds",
+                f"was on {record.losses} workers when they died or hung, "
+                f"{REFUSED} for another {left} seconds",
             )
 
     def cool_off(self, digest: bytes, now: float) -> float:

@@ -20,8 +20,8 @@ from tests.rigs.real_balancer import free_addresses
 
 @pytest.fixture
 def start(spawn, tmp_path):
-    def command(*arguments):
-        program = [sys.executable, "-m", "tests.rigs.failing_command", *arguments]
+    def command(*arguments, rig="failing_command"):
+        program = [sys.executable, "-m", f"tests.rigs.{rig}", *arguments]
         return spawn(program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])})
 
     return command
@@ -61,6 +61,22 @@ def test_batch_ends_at_a_hung_run_and_keeps_the_rows_up_to_it(start, tmp_path):
     assert (run.wait(PATIENCE), "hung" in last_words(run)) == (1, True)
     rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [(row["text"], "answers" in row) for row in rows][:2] == [("first", True), ("hold", False)]
+
+
+def test_a_row_that_hangs_a_packed_run_costs_batch_two_runs_and_no_other_row(start, routing, tmp_path):
+    texts = [f"row {number}" for number in range(60)]
+    texts[40] = "hang"
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    arguments = "batch", "in.txt", "--model", routing, "--threads", "1", "-o", "out.jsonl", "--resume"
+
+    statuses = [start(*arguments, rig="hanging_encoder").wait(2 * PATIENCE) for _ in range(3)]
+
+    assert statuses == [1, 1, 3]
+    assert (tmp_path / "hangs").read_text().split()[1:] == ["1"]
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [(row["text"], row.get("error", {}).get("code")) for row in rows] == [
+        (text, "job_quarantined" if text == "hang" else None) for text in texts
+    ]
 
 
 def test_a_model_is_checked_by_its_own_canary():
