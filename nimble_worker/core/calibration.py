@@ -57,7 +57,9 @@ class Calibration:
             digest: {name: asdict(adjustment) for name, adjustment in fitted.items()}
             for digest, fitted in self.question_sets.items()
         }
-        return _sha256(json.dumps({**self.temperatures, **sets}, sort_keys=True))
+        # The first release loads these fits and never applies them, so it must have another digest.
+        alone = {"alone": True} if any(ANY_ID in fitted for fitted in sets.values()) else {}
+        return _sha256(json.dumps({**self.temperatures, **sets, **alone}, sort_keys=True))
 
     def over(self, own: "Calibration") -> "Calibration":
         """This one, with the model's own temperatures for the questions that it leaves out."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nimble_worker import Classifier, SettingsError
-from nimble_worker.core.calibration import Adjustment, Calibration, set_digest
+from nimble_worker.core.calibration import ANY_ID, Adjustment, Calibration, set_digest
 from nimble_worker.core.job import questions_from
 from nimble_worker.core.settings import model_settings
 from nimble_worker.images import decoding
@@ -66,6 +66,13 @@ def test_the_digest_of_plain_temperatures_is_as_published_and_an_offset_moves_it
     assert Calibration.uniform(1.0).digest == hashlib.sha256(spelled).hexdigest()
     moved = {digest: {"late": Adjustment(0.5, {"true": 1.0})} for digest in FITTED.question_sets}
     assert replace(FITTED, question_sets=moved).digest != FITTED.digest
+
+
+@pytest.mark.parametrize(("name", "is_shared"), [("late", True), (ANY_ID, False)])
+def test_the_first_release_shares_a_digest_only_if_it_applies_every_fit(name, is_shared):
+    theirs = f'{{"abc": {{"{name}": {{"offsets": {{}}, "temperature": 0.5}}}}}}'
+    ours = Calibration({}, {"abc": {name: Adjustment(0.5)}}).digest
+    assert (ours == hashlib.sha256(theirs.encode()).hexdigest()) == is_shared
 
 
 @pytest.mark.parametrize("change", [{"runtime": "2"}, {"device": "fake: newer"}, {"graph": "2"}])

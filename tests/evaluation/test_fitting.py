@@ -91,3 +91,12 @@ def test_a_question_with_too_few_rows_is_named_and_left_alone():
     assert list(calibration.temperatures) == ["choice:3-5"]
     assert report.before == figures_of(run.answers)
     assert [note for note in report.notes if note.startswith("few: too few rows")]
+
+
+def test_a_change_in_accuracy_is_never_credited_to_a_temperature():
+    samples = (drawn(40, 2, seed) for seed in range(30))
+    question, bias = question_of("choice", 2), np.array([0.0, 1.0])
+    reports = [calibrate(run_of(question, logits + bias, labels))[1] for logits, labels in samples]
+    moved = [r for r in reports if not r.questions["q"].offsets and r.before.accuracy != r.after.accuracy]
+    assert moved
+    assert all("folds chose offsets" in " ".join(report.notes) for report in moved)
