@@ -12,6 +12,7 @@ from nimble_worker.core.errors import ModelError, SettingsError
 from nimble_worker.core.settings import ModelSettings
 from nimble_worker.fleet.operations.history import History, Revision, State, with_record, without_record
 from nimble_worker.fleet.operations.outcome import (
+    check_able,
     check_agreement,
     check_forecast,
     check_restorable,
@@ -65,7 +66,7 @@ class StateChanger:
         with _clipped_errors():
             history, before = History.of(await self.management.desired_state()), await survey(self.management)
             state = await self._announced(history, before, given, source)
-            expected = self._forecast(state)
+            check_able(before, expected := self._forecast(state))
             _print(*expected_lines(before, expected))
             if history.is_unreadable:
                 _print("warning: the record for `fleet rollback` cannot be read, and starts again")

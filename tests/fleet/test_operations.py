@@ -10,6 +10,7 @@ from nimble_worker.agent.turns import Turn
 from nimble_worker.cli.fleet_apply import _ProgressPrinter
 from nimble_worker.fleet.operations import rollout
 from nimble_worker.fleet.operations.agreement import compare
+from nimble_worker.fleet.operations.outcome import check_able, outcome_lines
 from nimble_worker.fleet.operations.rollout import Rollout, RolloutError, WorkerProgress, await_agents
 from nimble_worker.fleet.operations.survey import fleet_status, survey
 from nimble_worker.paddler import management
@@ -225,3 +226,20 @@ def test_a_long_wait_is_told_once_and_a_download_by_tenths(capsys):
         printer.show([WorkerProgress("a", "waiting", detail)])
     told = [line.removeprefix("a: waiting: ") for line in capsys.readouterr().out.splitlines()]
     assert told == ["weights 0%", "weights 10%", "weights 20%", "waiting to swap: 0 s"]
+
+
+def test_tasks_are_not_rolled_out_while_a_worker_of_the_first_release_serves():
+    current = agent("current")
+    current["metadata"]["configured"] = "a"
+    workers = workers_of(current, agent("earlier"))
+    with pytest.raises(RolloutError, match=r"cannot load a task \(earlier\)"):
+        check_able(workers, workers[0].tasks)
+    check_able(workers[:1], workers[0].tasks)
+    check_able(workers, {})
+
+
+def test_a_change_is_reported_though_some_workers_had_the_model_already():
+    before, after = (workers_of(agent("x", "a"), agent("y", model)) for model in "ba")
+    heading, change = outcome_lines(before, after)
+    assert (heading, change.endswith("model")) == ("The workers report:", True)
+    assert [*outcome_lines(before, before)] == ["The workers report no change to any task."]

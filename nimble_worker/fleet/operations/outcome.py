@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from nimble_worker.fleet.operations.agreement import task_disagreements
 from nimble_worker.fleet.operations.history import Revision
 from nimble_worker.fleet.operations.rollout import RolloutError
-from nimble_worker.fleet.operations.survey import Worker, by_workers, serving, task_sets, worker_warnings
+from nimble_worker.fleet.operations.survey import (
+    Worker,
+    by_workers,
+    labels,
+    serving,
+    task_sets,
+    worker_warnings,
+)
 from nimble_worker.fleet.operations.task_changes import TaskChange, Tasks, real_changes, task_changes
 
 
@@ -39,12 +46,21 @@ def expected_lines(before: Sequence[Worker], expected: Tasks) -> Iterator[str]:
 
 
 def outcome_lines(before: Sequence[Worker], after: Sequence[Worker]) -> Iterator[str]:
-    old, new = (next(iter(task_sets(workers)), {}) for workers in (before, after))
+    olds, news = task_sets(before), task_sets(after)
+    # Workers that had these tasks already must not hide the change to the others.
+    gone = [old for old in olds if all(real_changes(old, new) for new in news)]
     # A fleet of several kinds of worker is compared kind by kind.
-    changes = Revision(state={}, served=task_sets(before)).changes_to(new) if old else task_changes({}, new)
+    changes = Revision(state={}, served=gone or olds or [{}]).changes_to(next(iter(news), {}))
     yield "The workers report:" if changes else "The workers report no change to any task."
     yield from (f"  {change}" for change in changes)
     yield from (f"warning: {warning}" for warning in worker_warnings(after))
+
+
+def check_able(workers: Sequence[Worker], expected: Tasks) -> None:
+    """The others would swap, and the fleet would then answer a task's jobs in two ways."""
+    if expected and (earlier := labels(worker for worker in serving(workers) if worker.configured is None)):
+        problem = f"workers of an earlier release cannot load a task ({earlier})"
+        raise RolloutError(f"{problem}; upgrade them first. Nothing was stored")
 
 
 def check_agreement(workers: Sequence[Worker]) -> None:
