@@ -2,7 +2,16 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from nimble_worker.cli.options import AsJson, Questions, TaskFlags, flag, panel, switch, with_settings
+from nimble_worker.cli.options import (
+    AsJson,
+    Questions,
+    TaskFlags,
+    flag,
+    panel,
+    switch,
+    with_its_task,
+    with_settings,
+)
 from nimble_worker.cli.terminal import print_json
 from nimble_worker.core.errors import SettingsError
 
@@ -12,9 +21,10 @@ if TYPE_CHECKING:
 _sizing = panel("Sizing a fleet")
 
 
-@with_settings(TaskFlags)
+@with_settings()
 def bench(
     settings: "Settings",
+    _: TaskFlags,
     question_set: Questions = None,
     words: int = flag(None, "The length of each job's text.", default=50, min=1, max=10**6),
     shape: str | None = flag("P+QxB", "Token ids instead of text, such as 592+5x24."),
@@ -50,7 +60,7 @@ def bench(
     demand = Demand(jobs_per_day, p95_ms, peak_factor) if jobs_per_day and p95_ms else None
     text = TextWorkload(load_questions(question_set or "triage"), words)
     if url:
-        server = RemoteSubject(url, text, settings.model, os.environ.get("TYPESAFE_API_KEY"))
+        server = RemoteSubject(url, text, settings.task or settings.model, os.environ.get("TYPESAFE_API_KEY"))
         if not question_set and server.has_own_questions():
             server.workload = TextWorkload((), words)
         with phase_progress() as on_step:
@@ -58,6 +68,7 @@ def bench(
                 server, str(server.workload), Loads(seconds, jobs, on_step, clients or 8), demand
             )
     else:
+        settings = with_its_task(settings)
         workload = (
             TokenWorkload.parse(shape or TRIAGE_SHAPE)
             if shape or random_weights

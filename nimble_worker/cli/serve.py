@@ -77,8 +77,9 @@ def _gateway(settings: "Settings") -> "Scorer":
     from nimble_worker.core.logs import log
     from nimble_worker.fleet.scorer import FleetScorer
 
-    if settings.model is not None:
-        log.warning("a gateway loads no model, so --model has no effect: the workers have their own")
+    for key in ("model", "calibration", "strict_model"):
+        if getattr(settings, key):
+            log.warning(f"--{key.replace('_', '-')} has no effect on a gateway: give it to the workers")
     return FleetScorer(
         settings.balancer,
         max_in_flight=settings.max_in_flight,

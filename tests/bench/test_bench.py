@@ -122,3 +122,9 @@ def test_a_server_that_answers_nothing_is_not_called_fast(server):
     server.reply = lambda _: {"answers": {}}
     done = run_command(*BRIEFLY, "--url", server.url)
     assert (done.returncode, "not with an answer to each question" in done.stderr) == (1, True)
+
+
+def test_a_server_is_asked_for_the_named_task(server):
+    server.reply = lambda job: {"model": job["model"], "answers": job["questions"]}
+    done = run_command(*BRIEFLY, "--url", server.url, "--task", "routing", "--json")
+    assert json.loads(done.stdout)["model"] == "routing"

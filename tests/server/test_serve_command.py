@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from benchmarks.fleet_rig import free_addresses
 from tests.server.rig import PATIENCE, QUESTIONS, eventually, job, status_on
 from tests.support import command, run_command
 
@@ -117,3 +118,10 @@ def test_a_model_that_cannot_load_stops_the_server(tmp_path):
     done = run_command("serve", "--addr", "127.0.0.1:0", "--model", tmp_path)
     assert done.returncode != 0
     assert done.stderr.splitlines()[-1].startswith("error: ")
+
+
+def test_a_gateway_says_that_it_applies_no_calibration(start_gateway):
+    (nowhere,) = free_addresses(1)
+    gateway = start_gateway("--balancer", nowhere, "--calibration", "fit.json", "--strict-model")
+    eventually(lambda: "--strict-model has no effect" in gateway.log_path.read_text())
+    assert "--calibration has no effect" in gateway.log_path.read_text()
