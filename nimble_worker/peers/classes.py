@@ -25,16 +25,9 @@ class Asked:
 
     def scores(self, result: Result, *, raw: bool) -> list[tuple[str, float]]:
         """In the order of the classes. `raw` gives logits, which the job must have asked for."""
-        answers: Mapping[str, Answer] = result.answers
-        if self.question is not None:
-            if self.question not in answers:
-                raise InvalidJobError(("question",), f"is not asked here; name one of {named(answers)}")
-            answers = {self.question: answers[self.question]}
-        nouls = {name: answer for name, answer in answers.items() if isinstance(answer, NoulAnswer)}
-        # A classifier's one label stays one, as its peers have it. Else the top class would hide a no.
-        is_classifier = not (self.questions or result.fingerprint.task or result.fingerprint.head)
-        if len(nouls) == len(answers) and (len(nouls) > 1 or is_classifier):
+        if nouls := self.independent_labels(result):
             return [(name, _log_odds(answer) if raw else answer.noul) for name, answer in nouls.items()]
+        answers = self._shown(result)
         if len(answers) > 1:
             raise InvalidJobError(
                 ("question",), f"is needed; end the URL in ?question= and one of {named(answers)}"
@@ -43,6 +36,14 @@ class Asked:
         scores = (answer.logits or {}) if raw else probabilities_of(answer)
         return [(label_of(answer, key), score) for key, score in scores.items()]
 
+    def independent_labels(self, result: Result) -> dict[str, NoulAnswer]:
+        """Empty where the classes are one question's options."""
+        answers = self._shown(result)
+        nouls = {name: answer for name, answer in answers.items() if isinstance(answer, NoulAnswer)}
+        # A classifier's one label stays one, as its peers have it. Else the top class would hide a no.
+        is_classifier = not (self.questions or result.fingerprint.task or result.fingerprint.head)
+        return nouls if len(nouls) == len(answers) and (len(nouls) > 1 or is_classifier) else {}
+
     def results(self, outcomes: Sequence[Result | NimbleError], at: Sequence[Location]) -> list[Result]:
         """These peers answer all texts or none. `at` is where each stood in the request."""
         if failed := [(each, at[n]) for n, each in enumerate(outcomes) if isinstance(each, NimbleError)]:
@@ -50,6 +51,13 @@ class Asked:
             error, location = min(failed, key=lambda pair: pair[0].retryable)
             raise self._explained(error, location) if isinstance(error, InvalidJobError) else error
         return [each for each in outcomes if isinstance(each, Result)]
+
+    def _shown(self, result: Result) -> Mapping[str, Answer]:
+        if self.question is None:
+            return result.answers
+        if self.question not in result.answers:
+            raise InvalidJobError(("question",), f"is not asked here; name one of {named(result.answers)}")
+        return {self.question: result.answers[self.question]}
 
     def _explained(self, error: InvalidJobError, at: Location) -> InvalidJobError:
         if error.location == ("questions",) and not self.questions and type(error) is InvalidJobError:

@@ -11,20 +11,19 @@ from nimble_worker.core.job import Job, Truncation
 from nimble_worker.core.job_schema import EXAMPLE_TEXT
 from nimble_worker.core.many_jobs import SOME_TEXTS, check_count
 from nimble_worker.core.result import Result
-from nimble_worker.core.validation import rule, wrong_type
+from nimble_worker.core.validation import wrong_type
 from nimble_worker.peers.classes import Asked, checked_text
 from nimble_worker.peers.options import Options
 
 _One = Annotated[list[str], Field(min_length=1, max_length=1)]
-_OWN_FUNCTION = rule(
-    (None, "none").__contains__, 'must be "none" for logits, or left out for the model\'s own function'
-)
 _EXAMPLE: Any = {"inputs": EXAMPLE_TEXT}
 
 
 class HubParameters(Options):
     top_k: Annotated[StrictInt, Field(ge=1)] | None = None
-    function_to_apply: Annotated[Literal["none"] | None, _OWN_FUNCTION] = None
+    function_to_apply: Literal["none", "sigmoid", "softmax"] | None = Field(
+        None, description="The model's own function, or none for logits."
+    )
 
 
 class PredictRequest(Options, json_schema_extra={"examples": [_EXAMPLE]}):
@@ -57,8 +56,8 @@ class Predict:
     def __init__(self, document: object, asked: Asked, task: str | None) -> None:
         request = PredictRequest.checked(document)
         parameters = request.parameters or HubParameters.checked({})
-        self._asked, self._top_k = asked, parameters.top_k
-        self._raw = bool(request.raw_scores or parameters.function_to_apply)
+        self._asked, self._top_k, self._function = asked, parameters.top_k, parameters.function_to_apply
+        self._raw = bool(request.raw_scores) or self._function == "none"
         inputs = request.inputs
         is_batch = isinstance(inputs, list) and any(isinstance(each, list) for each in inputs)
         self._is_nested = is_batch or request.parameters is not None
@@ -76,10 +75,16 @@ class Predict:
         match outcomes[0]:
             case InvalidJobError(location=("model",), reason=reason) if self.jobs[0].model is None:
                 raise InvalidJobError(("model",), f"{reason}, in the URL /tasks/NAME/predict")
+            case InvalidJobError(location=("questions",), code="invalid_job") if self.jobs[0].model:
+                raise InvalidJobError(("model",), "is no task, as this server has none; use the URL /predict")
         rows = [self._predictions(result) for result in self._asked.results(outcomes, self._at)]
         return rows if self._is_nested else rows[0]
 
     def _predictions(self, result: Result) -> list[dict[str, Any]]:
+        own = "sigmoid" if self._asked.independent_labels(result) else "softmax"
+        if not self._raw and self._function not in (None, own):
+            at = ("parameters", "function_to_apply")
+            raise InvalidJobError(at, f'must be this model\'s own, "{own}", or "none" for logits')
         ranked = sorted(self._asked.scores(result, raw=self._raw), key=itemgetter(1), reverse=True)
         return [{"score": score, "label": label} for label, score in ranked[: self._top_k]]
 

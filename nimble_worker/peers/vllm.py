@@ -20,6 +20,7 @@ from nimble_worker.peers.options import Options
 
 _NO_PRIORITY = rule((None, 0).__contains__, "must be 0, as jobs have no priorities here")
 _NOT_ZERO = rule(lambda tokens: tokens != 0, "must be 1 or more, or -1 for the model's limit")
+_NO_TEMPLATE = rule((None, False).__contains__, "must be false, as messages are read as one text")
 _EXAMPLE: Any = {"input": [EXAMPLE_TEXT]}
 
 
@@ -35,6 +36,9 @@ class ClassifyRequest(Options, json_schema_extra={"examples": [_EXAMPLE]}):
     )
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: StrictBool | None = None
+    add_generation_prompt: Annotated[StrictBool | None, _NO_TEMPLATE] = None
+    continue_final_message: Annotated[StrictBool | None, _NO_TEMPLATE] = None
+    padding: Literal["do_not_pad"] | None = None
     priority: Annotated[StrictInt | None, _NO_PRIORITY] = None
     request_id: str | None = None
     user: str | None = None

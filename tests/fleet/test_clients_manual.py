@@ -18,7 +18,8 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()
 def test_each_example_prints_what_its_comment_says(balancer, spawn, start_gateway):
     (agent_line,) = re.findall(r"^\$ nimble-worker (agent .*)$", MANUAL, re.MULTILINE)
     spawn(command(*agent_line.replace("127.0.0.1:8060", balancer.management).split()))
-    gateway = start_gateway("--balancer", balancer.inference)
+    (flags,) = re.findall(r"^\$ nimble-worker serve (.*)$", MANUAL, re.MULTILINE)
+    gateway = start_gateway(*flags.replace("127.0.0.1:8061", balancer.inference).split())
     serving(balancer, "google/flan-t5-base")
     addresses = {"1": balancer.inference, "0": gateway.url.removeprefix("http://")}
     examples = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)

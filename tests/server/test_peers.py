@@ -179,6 +179,7 @@ def test_a_plain_classifier_gives_its_classes_in_each_peers_shape(tmp_path):
         rows = [[{"score": p, "label": key} for key, p in ranked(a.probabilities)] for a in (first, second)]
 
         assert predict(api.url) == predict(f"{api.url}/predict") == ranked(first.probabilities)
+        assert predict(api.url, function_to_apply="softmax") == ranked(first.probabilities)
         assert predict(api.url, top_k=2, function_to_apply="none") == ranked(first.logits)[:2]
         for inputs, expected in [(TEXT, rows[0]), ([TEXT], rows[0]), ([[TEXT], [OTHER]], rows)]:
             assert api.http.post("/predict", json={"inputs": inputs}).json() == expected
@@ -194,7 +195,9 @@ def test_a_plain_classifier_gives_its_classes_in_each_peers_shape(tmp_path):
         tokens = sum(result.usage.input_tokens for result in results)
         assert (reply["id"], reply["object"]) == ("classify-mine", "list")
         assert reply["usage"] == {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0}
-        chat = api.http.post("/classify", json={"messages": [{"role": "user", "content": TEXT}]}).json()
+        defaults = {"add_generation_prompt": False, "continue_final_message": False, "padding": "do_not_pad"}
+        body = {"messages": [{"role": "user", "content": TEXT}]} | defaults
+        chat = api.http.post("/classify", json=body).json()
         assert chat["data"][0]["probs"] == [first.probabilities[label] for label in LABELS]
 
 
@@ -205,6 +208,9 @@ def test_independent_labels_each_get_the_sigmoid_of_their_logit(tmp_path, labels
     with serving(write_encoder(tmp_path / "model", labels=labels, **config)) as (api, reference):
         scores, logits = dict(predict(api.url)), dict(predict(api.url, function_to_apply="none"))
         assert scores == {label: answer.noul for label, answer in reference.classify(TEXT).answers.items()}
+        assert dict(predict(api.url, function_to_apply="sigmoid")) == scores
+        with pytest.raises(HfHubHTTPError, match='own, "sigmoid"'):
+            predict(api.url, function_to_apply="softmax")
     assert scores == pytest.approx({label: 1 / (1 + math.exp(-logits[label])) for label in labels})
 
 
@@ -342,6 +348,8 @@ def test_a_bad_prediction_is_refused_in_its_peers_shape(api, body, status, words
         ({"messages": []}, "messages"),
         ({"add_special_tokens": False}, "add_special_tokens"),
         ({"priority": 1}, "priority"),
+        ({"add_generation_prompt": True}, "add_generation_prompt"),
+        ({"padding": "max_length"}, "padding"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"activation": False}, "activation"),
     ],
@@ -351,6 +359,12 @@ def test_an_option_of_vllms_that_is_not_honoured_is_refused_by_name(api, change,
     error = reply.json()["error"]
     assert (reply.status_code, error["code"], error["type"]) == (400, 400, "BadRequestError")
     assert error["param"] == param
+
+
+def test_a_tasks_url_on_a_plain_model_points_to_the_plain_one(tiny_api):
+    assert (
+        tiny_api.http.post("/tasks/spam/predict", json={"inputs": "a"}).json()["error"].endswith(" /predict")
+    )
 
 
 def test_a_model_without_classes_says_what_to_serve(serve):
