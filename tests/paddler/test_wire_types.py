@@ -136,7 +136,8 @@ def test_the_agents_frames_equal_the_catalogued_ones(shared, release):
     registration = frames["RegisterAgent"]["Notification"]["RegisterAgent"]
     registration["name"] = "tester"
     registration["slot_aggregated_status_snapshot"]["desired_slots_total"] = 2
-    frames["ModelMetadata"]["Response"]["response"]["ModelMetadata"]["metadata"] = {"agent": "nimble-worker"}
+    metadata = {"agent": "nimble-worker", "configured": "configured"}
+    frames["ModelMetadata"]["Response"]["response"]["ModelMetadata"]["metadata"] = metadata
     rig = Rig(release)
     rig.desire()
 

@@ -25,9 +25,9 @@ def classifier(tiny_qwen):
 def test_the_public_names_are_deliberate():
     assert [name for name in nimble_worker.__all__ if getattr(nimble_worker, name).__name__ == name] == [
         "AsyncFleetClassifier", "ChoiceAnswer", "Classifier", "DeadlineError", "DeviceError", "Fingerprint",
-        "FingerprintMismatchError", "FleetClassifier", "InvalidJobError", "ModelError", "NimbleError",
-        "NoulAnswer", "QuarantinedError", "Result", "ScoreAnswer", "ScoringError", "SettingsError",
-        "UnavailableError",
+        "FingerprintMismatchError", "FleetClassifier", "HttpClassifier", "InvalidJobError", "ModelError",
+        "NimbleError", "NoulAnswer", "QuarantinedError", "Result", "ScoreAnswer", "ScoringError",
+        "SettingsError", "UnavailableError",
     ]  # fmt: skip
 
 
