@@ -16,6 +16,7 @@ from nimble_worker.core.errors import (
     DeadlineError,
     InvalidJobError,
     NimbleError,
+    OverloadedError,
     UnavailableError,
     drop_frames,
 )
@@ -115,6 +116,8 @@ class Jobs:
                     return await _while_connected(request, answer)
             except TimeoutError:
                 raise UnavailableError(self._why_abandoned) from None
+            except MemoryError:
+                raise OverloadedError("the server ran out of memory; send the job again shortly") from None
             finally:
                 self._open.discard(timer)
 

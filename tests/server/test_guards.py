@@ -282,6 +282,13 @@ def test_a_failure_on_the_device_says_whether_to_retry(api, scorer):
     assert (refusal(response), response.headers["retry-after"]) == ((500, "scoring_failed"), "1")
 
 
+def test_a_lack_of_memory_is_retryable(api, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("nimble_worker.server.jobs.parse_job", lambda _: bytes(2**62))
+        assert refusal(api.post(job())) == (503, "overloaded")
+    assert api.post(job()).status_code == 200
+
+
 def test_only_a_plain_request_id_is_echoed(api):
     def id_for(offered):
         return api.http.get("/health", headers={"x-request-id": offered}).headers["x-typesafe-request-id"]
