@@ -14,7 +14,7 @@ from nimble_worker.paddler.endpoint import Endpoint
 from nimble_worker.paddler.management import Management, ManagementError
 from nimble_worker.paddler.prompts import QUEUE_PROBE
 
-_PROBE = EncodedJob(request_of(QUEUE_PROBE))
+_PROBE = EncodedJob(request_of(QUEUE_PROBE.encode()))
 _ALLOWED_WAIT_SECONDS = 0.015
 # The quickest probe shows what the balancer and a worker cost, unless even that one had to queue.
 _MOST_OVERHEAD_SECONDS = 0.02

@@ -1,7 +1,6 @@
 """Frames on a balancer's inference socket, in the shapes of Paddler 3 and 4 alike."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
@@ -9,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from nimble_worker.core import errors
 from nimble_worker.core.errors import InvalidJobError, Location, NimbleError, UnavailableError
@@ -21,8 +20,6 @@ from nimble_worker.paddler.greeting import Greeting, is_greeting
 from nimble_worker.paddler.prompts import PIN_KEY
 from nimble_worker.paddler.terms import AvoidedError, Terms
 
-# Paddler's 50 MiB, less room for the frame around the request.
-_MAX_REQUEST_BYTES = 50 * 2**20 - 1024
 _BEFORE_THE_JOB = len(b'{"ContinueFromRawPrompt":{"max_tokens":1,"raw_prompt":"')
 _DECLINES = tuple(
     f'{{"error":{{"code":"{kind.code}"' for kind in (errors.FingerprintMismatchError, AvoidedError)
@@ -49,34 +46,32 @@ class EncodedJob:
     @classmethod
     def of(cls, job: Job) -> "EncodedJob":
         document = job.to_document() | ({PIN_KEY: job.pin} if job.pin else {})
-        text = _encode(document)
-        check_size(len(text) - encoded_size(document), ())
-        request = request_of(text)
-        if len(request) > _MAX_REQUEST_BYTES:
-            raise InvalidJobError(
-                (), f"is {len(request)} bytes long as sent; Paddler's limit is {_MAX_REQUEST_BYTES}"
-            )
+        text = to_json(document)
+        # Escaped once more and with its images, it then fits Paddler's 50 MiB.
+        check_size(len(text) - encoded_size(document), (), "bytes")
         ids = frozenset(question.id for question in job.questions)
         reply = Greeting if is_greeting(job) else Result
-        return cls(request, ids, job.pin, _digest(job), _image_locations(job), reply)
+        return cls(request_of(text), ids, job.pin, _digest(job), _image_locations(job), reply)
 
     def frame(self, request_id: str, terms: Terms | None = None) -> bytes:
         request = self.request
         if terms:
-            opening = _encode(terms.opening)[1:-1].encode()
+            opening = to_json(terms.opening)[1:-1]
             request = b"".join([request[:_BEFORE_THE_JOB], opening, request[_BEFORE_THE_JOB + 1 :]])
         return b'{"Request":{"id":"%b","request":%b}}' % (request_id.encode(), request)
 
 
-def request_of(prompt: str) -> bytes:
-    return _encode({"ContinueFromRawPrompt": {"max_tokens": 1, "raw_prompt": prompt}}).encode()
+def request_of(job: bytes) -> bytes:
+    """`job` is compact JSON. As a str, one emoji would make each copy of it four times the size."""
+    escaped = job.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+    return b'{"ContinueFromRawPrompt":{"max_tokens":1,"raw_prompt":"%b"}}' % escaped
 
 
 def _digest(job: Job) -> bytes:
     asked = {question.id: replace(question, threshold=None).to_document() for question in job.questions}
     shown = [(image.placeholder, hashlib.sha256(image.data).hexdigest()) for image in job.images]
     task, cut = None if job.model == ANY_MODEL else job.model, job.truncation and astuple(job.truncation)
-    return hashlib.sha256(_encode([task, job.state, asked, shown, cut]).encode()).digest()
+    return hashlib.sha256(to_json([task, job.state, asked, shown, cut])).digest()
 
 
 def _image_locations(job: Job) -> dict[str, Location]:
@@ -178,10 +173,6 @@ def _worker_failure(code: str, message: str, document: dict[str, Any], job: Enco
 
 def _unusable(reason: str) -> Failure:
     return Failure(Cause.FAULT, UnavailableError(f"the fleet's reply is unusable: {reason}"))
-
-
-def _encode(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _json_or_none(text: str | bytes) -> Any:

@@ -20,7 +20,7 @@ from nimble_worker.core.job import job_from
 from nimble_worker.fleet.failures import Cause, Failure
 from nimble_worker.fleet.link import Link
 from nimble_worker.fleet.messages import EncodedJob
-from nimble_worker.paddler.terms import STARTED
+from nimble_worker.paddler.terms import STARTED, Terms
 from tests.rigs.fakes import PATIENCE, eventually
 from tests.rigs.real_balancer import free_addresses
 
@@ -177,8 +177,18 @@ def test_jobs_are_known_apart_by_their_images_and_tasks_and_not_by_their_thresho
 
 def test_a_job_that_paddler_would_hang_up_on_is_refused_first():
     job = job_from({"state": "😀" * (2**23 - 200), "questions": QUESTIONS}, local_images(bytes(2**24)))
-    with pytest.raises(errors.InvalidJobError, match="Paddler's limit"):
+    with pytest.raises(errors.InvalidJobError, match="bytes long, not counting images"):
         EncodedJob.of(job)
+    images = local_images([bytes(2**24), bytes(2**23)])
+    largest = job_from({"state": '"' * (2**22 - 200), "questions": QUESTIONS}, images)
+    assert 47 * 2**20 < len(EncodedJob.of(largest).frame("id", Terms(alone=True))) < 50 * 2**20
+
+
+def test_a_job_arrives_as_it_was_given(scripted):
+    state = {"text": '😀 \\" \n\x00\u2028', "numbers": [1e-7, 1e22, 1.0, -0.0, 5e-324, 10**30, True, None]}
+    with FleetClassifier((balancer := scripted(says(RESULT))).address) as fleet:
+        fleet.classify(state, QUESTIONS)
+    assert repr(balancer.jobs[0]["state"]) == repr(state)
 
 
 def test_a_worker_that_ignores_the_pin_does_not_get_its_answer_through(scripted):
