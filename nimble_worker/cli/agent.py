@@ -25,7 +25,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def agent(
     settings: "Settings",
     slots: int | None = flag(
-        "N", "Jobs to accept at once. Default: one more than --lanes; 17 for a text classifier on a CPU."
+        "N",
+        "Jobs at once, for each model. Default: one more than --lanes; 17 for a text classifier on a CPU.",
     ),
     name: str | None = flag(None, "This agent's name in Paddler. Default: the host's."),
     questions: str | None = flag(
@@ -50,6 +51,7 @@ def agent(
         signal.signal(number, lambda *_: os._exit(0))
 
     import asyncio
+    import gc
     import socket
     from functools import partial
 
@@ -77,6 +79,8 @@ def agent(
         questions=load_questions(settings.questions) if settings.questions else None,
         observer=monitor.observer,
     )
+    # Or each collection while a large job is read goes through all the imports again.
+    gc.freeze()
     asyncio.run(_run_and_exit(worker, monitor))
 
 
