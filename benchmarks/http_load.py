@@ -122,8 +122,8 @@ class Clients:
         return None if data else "failed"
 
     def _end(self, connection, outcome):
-        ask, sent, _ = self.open.pop(connection)
-        if self._keeps and outcome in ("answered", "refused"):
+        ask, sent, reply = self.open.pop(connection)
+        if self._keeps and outcome in ("answered", "refused") and b"\r\nconnection: close" not in reply:
             self._idle.append(connection)
         else:
             self._close(connection)

@@ -54,6 +54,8 @@ def serve(
         # Or each full collection would go through all that has been loaded.
         gc.collect()
         gc.freeze()
+        # Going through a full queue's jobs again and again would take an eighth of a small model's time.
+        gc.set_threshold(gc.get_threshold()[0], 200)
         return scorer
 
     server = Server(open_scorer, settings, uploads.ROUTES)

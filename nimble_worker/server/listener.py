@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import itertools
 import math
 import os
 import re
@@ -30,6 +31,10 @@ _SPARE_DESCRIPTORS = 128
 _STALLED_SECONDS = 0.5
 _PAUSE_SECONDS = 0.05
 _WARNING_SECONDS = 60
+# With so many being opened, a further connection is opened only if its job has a place.
+_SURGE = 64
+# Before the open connections have a turn.
+_ACCEPTED_AT_ONCE = 1024
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:/\s]+)):(?P<port>[0-9]{1,5})")
 
@@ -76,7 +81,9 @@ class HttpServer(uvicorn.Server):
     async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         listener.listen(self.config.backlog)
-        while True:
+        for count in itertools.count(1):
+            if count % _ACCEPTED_AT_ONCE == 0:
+                await asyncio.sleep(0)
             try:
                 client, _ = await asyncio.get_running_loop().sock_accept(listener)
             except ConnectionError:
@@ -89,14 +96,21 @@ class HttpServer(uvicorn.Server):
                 # Reading a backlog of abandoned requests would keep the next ones waiting until they are too.
                 client.close()
                 continue
+            if self._shedder and self._is_crowded and self._shedder.refuse_unopened(client):
+                continue
             self._opening.add(opening := asyncio.create_task(self._open(client)))
             opening.add_done_callback(self._opening.discard)
-            if len(self._connections) + len(self._opening) > self._limit or len(self._opening) >= 64:
+            if len(self._connections) + len(self._opening) > self._limit:
                 await asyncio.wait(self._opening)
             # Meanwhile, the kernel keeps further clients waiting.
             while len(self._connections) > self._limit:
                 has_room = self._make_room(f"the limit of {self._limit} connections is reached")
                 await asyncio.sleep(0 if has_room else _PAUSE_SECONDS)
+
+    @property
+    def _is_crowded(self) -> bool:
+        opening = len(self._opening)
+        return opening >= _SURGE or len(self._connections) + opening >= self._limit
 
     async def _open(self, client: socket.socket) -> None:
         connection = HttpConnection(self.config, self.server_state, self.lifespan.state)
@@ -105,6 +119,9 @@ class HttpServer(uvicorn.Server):
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
         except OSError:
             client.close()
+        finally:
+            if self._shedder:
+                self._shedder.opened(client)
 
     def _make_room(self, reason: str) -> bool:
         now = monotonic()

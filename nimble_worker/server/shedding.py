@@ -7,9 +7,11 @@ the capacity would leave the model nothing. Any request that is not plain goes t
 import asyncio
 import json
 import re
+import socket
 import time
 from collections import deque
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from http import HTTPStatus
 from random import getrandbits
@@ -52,6 +54,7 @@ class Shedder:
         self._read_head = lru_cache(1024)(self._parsed)
         self._refused_at: deque[float] = deque(maxlen=_FLOOD_REFUSALS)
         self._will_rest = False
+        self._unopened: dict[socket.socket, Admission] = {}
 
     def plain_request(self, data: bytes) -> PlainRequest | None:
         """The request that `data` starts with, if it is plain."""
@@ -66,6 +69,32 @@ class Shedder:
             asyncio.get_running_loop().call_later(_WORK_SECONDS, self._rest)
         request_id = request.request_id or b"%032x" % getrandbits(128)
         return request_id.join(_reply(request.path, queue.limit, request.closes))
+
+    def refuse_unopened(self, client: socket.socket) -> bool:
+        """In a surge, clients connect faster than their connections can be opened.
+
+        So one whose queue is full is refused and closed as it is. Another keeps its place until `opened`.
+        """
+        try:
+            data = client.recv(_LONGEST_HEAD + SMALL_BODY_BYTES, socket.MSG_PEEK)
+        except OSError:
+            return False
+        request = self.plain_request(data)
+        if not request or len(data) != request.size or not (queue := self.queue_of(request, data)):
+            return False
+        if not queue.will_be_full:
+            queue.expected.add(client)
+            self._unopened[client] = queue
+            return False
+        with client, suppress(OSError):
+            # Unread bytes would turn the close into a reset, which can overtake the reply.
+            client.recv(len(data))
+            client.send(self.refusal(replace(request, closes=True), queue))
+        return True
+
+    def opened(self, client: socket.socket) -> None:
+        if queue := self._unopened.pop(client, None):
+            queue.expected.discard(client)
 
     def queue_of(self, request: PlainRequest, data: bytes) -> Admission | None:
         queues = self._jobs.queues

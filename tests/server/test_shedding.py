@@ -102,3 +102,34 @@ def test_of_a_burst_only_as_many_reach_the_routes_as_there_are_places(serve, sco
     eventually(lambda: api.metric("nimble_jobs_in_flight") == 3)
     scorer.release()
     assert [*map(status_on, staying)] == [200] * 3
+
+
+def test_in_a_surge_jobs_get_the_free_places_and_the_rest_are_refused_unopened(serve, scorer, monkeypatch):
+    api, held = serve(max_queue=2, api_key="key"), json.dumps(job("hold")).encode()
+    is_busy, go_on, enqueue = threading.Event(), threading.Event(), scorer.enqueue
+
+    def keep_the_loop_busy(job):
+        is_busy.set()
+        go_on.wait(PATIENCE)
+        return enqueue(job)
+
+    def send(data):
+        (connection := api.connect()).sendall(data)
+        return connection
+
+    monkeypatch.setattr(scorer, "enqueue", keep_the_loop_busy)
+    first = send(HEAD % len(held) + held)
+    assert is_busy.wait(PATIENCE)
+    stalled = [send(HEAD % len(held) + b"{") for _ in range(100)]
+    surge = [send(HEAD % len(held) + held) for _ in range(20)]
+    go_on.set()
+    for connection in surge[3:]:
+        with connection, connection.makefile("rb") as reply:
+            head, body = reply.read().split(b"\r\n\r\n")
+        assert b"\r\nconnection: close" in head
+        assert json.loads(body)["error"]["code"] == "overloaded"
+    scorer.release()
+    assert [*map(status_on, [first, *surge[:3]])] == [200] * 4
+    for connection in stalled:
+        connection.close()
+    eventually(lambda: not api.server._jobs.queues.only.expected)
