@@ -1,6 +1,7 @@
 """Owns the scorers: loads, swaps and frees them as `ModelState` asks, and scores jobs on the current one."""
 
 import asyncio
+import gc
 import math
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from nimble_worker.core.job import Job
 from nimble_worker.core.logs import log
 from nimble_worker.core.result import Result
 from nimble_worker.core.scorer import LocalModels, Progress, Scorer
+from nimble_worker.engine.cpu import return_freed_memory
 from nimble_worker.paddler.model_choice import ModelChoice
 from nimble_worker.worker.observer import Observer
 
@@ -189,6 +191,10 @@ class ModelHost:
                 self.state.give_up(str(error))
                 self.changes.announce()
             self._scorers.remove(replaced)
+            # Cycles keep its tokenizer, which can be larger than its weights.
+            del replaced
+            gc.collect()
+            return_freed_memory()
 
     def _show(self, progress: Progress) -> None:
         shown, self.state.progress = self.state.progress, progress

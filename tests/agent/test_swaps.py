@@ -1,8 +1,10 @@
 """Swapping models in the running agent: alone with the stand-in, and in turns at a real balancer."""
 
+import gc
 import json
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +23,19 @@ def raising(error):
         raise error
 
     return step
+
+
+def test_a_replaced_model_leaves_memory_without_waiting_for_a_collection(listener, start_worker):
+    worker = start_worker(listener)
+    peer = listener.greet().until_serving()
+    assert peer.ask("before")["model"] == "configured"
+    old = weakref.ref(worker.pipelines.pop())
+    gc.disable()
+    try:
+        peer.send(peer.set_state(NEXT))
+        eventually(lambda: old() is None)
+    finally:
+        gc.enable()
 
 
 def test_the_old_model_serves_through_the_download_and_the_load_and_finishes_its_jobs(listener, start_worker):
