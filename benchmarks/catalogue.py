@@ -104,7 +104,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="alone, and again beside the slow task")
     parser.add_argument("--rate", type=float, default=20, help="fast jobs a second")
     parser.add_argument("--slow-clients", type=int, default=200)
-    parser.add_argument("--repeats", type=int, default=16, help="of one sentence, in the slow job's text")
+    parser.add_argument("--repeats", type=int, default=48, help="of one sentence, in the slow job's text")
     parser.add_argument("--paddler", metavar="BINARY")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

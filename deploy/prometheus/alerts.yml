@@ -88,7 +88,7 @@ groups:
         expr: sum(increase(nimble_jobs_total{job="nimble-gateway", outcome="job_quarantined"}[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A job was on three or more workers as they died, and is now refused.
+          summary: Workers died or hung with the same job, which is now refused.
           action: Read those workers' last log lines, and get the job from the client that received job_quarantined.
 
       - alert: NimbleJobsSlow
