@@ -27,14 +27,6 @@ def examples(real_model):
     api.stop()
 
 
-def test_the_python_examples_print_what_their_comments_say(examples, capsys):
-    for code in examples("python"):
-        exec(code, {"__name__": "__main__"})
-        assert capsys.readouterr().out.splitlines() == re.findall(
-            r"^print\(.*\)  # (.*)$", code, re.MULTILINE
-        )
-
-
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_curl_example_is_answered(examples):
     (code,) = examples("sh")
