@@ -16,7 +16,8 @@ demo: $(READY) ## Classify the sample tickets
 	done
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest
+	@# Each process loads the real models anew, so more would gain little.
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-tutorial: $(READY) ## Follow the tutorial's training, which downloads the default encoder
 	$(BIN)/pytest -m real_encoder
