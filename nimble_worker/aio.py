@@ -64,10 +64,12 @@ def in_daemon_thread(work: Callable[[], T]) -> Future[T]:
     """Unlike `asyncio.to_thread`, it lets the event loop end while the work is still blocked."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
+    # The thread outlives its result, and must not keep a model that the work has closed.
+    pending = [work]
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(pending.pop()())
         except BaseException as error:
             outcome.set_exception(error)
 
