@@ -3,10 +3,11 @@
 Our times run from a text or a file to the answers, and a command's include its start. A peer's run
 from texts in memory to their vectors, once its model is loaded, and for `train` on to one logistic
 regression. Each peer takes the best of its tried settings. Give `ARGS='--data banking77-train.csv'`.
-The manual's medians are of 169 single texts, two rounds of `batch` and three of `train`.
+The manual's medians are of 169 single texts, and three rounds of a command (on Zen 3, two of `batch`).
 
 Without VNNI, integer products take about two thirds of the encoder's time, which leaves little to gain
 on CTranslate2. Our start, and the Python that makes and writes each answer, put `batch` behind it.
+With VNNI they take half, and ONNX Runtime's runs alone take about as long as all of CTranslate2's work.
 
 With `--parts fleet`, one agent serves the task through a balancer, and a client keeps every slot full
 for five seconds. The manual's figures are with a debug build of Paddler 4.0.0.
