@@ -4,8 +4,9 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from nimble_worker.batch.rows import as_text
 from nimble_worker.checkpoints.files import OnProgress
@@ -21,6 +22,7 @@ from nimble_worker.store.task_folder import without_task
 from nimble_worker.tasks.folder import TaskModel
 from nimble_worker.tasks.head import Matrix
 from nimble_worker.worker.pipeline import Pipeline
+from nimble_worker.worker.supervisor import Supervisor
 
 TEXT_ENCODER, IMAGE_ENCODER = "multilingual", "dinov2-small"
 
@@ -51,7 +53,11 @@ class Encoder(Pipeline):
             )
         self._settings = settings.model_copy(update={"layout": settings.layout or _LAYOUT})
         super().__init__(self._settings, on_progress, in_bulk=True)
-        self._of_images = of_images
+        self._of_images, self._supervisor = of_images, Supervisor()
+
+    def close(self) -> None:
+        if self._supervisor.close():
+            super().close()
 
     def embed_all(
         self, jobs: Iterable[tuple[Tag, Job | NimbleError]]
@@ -61,7 +67,7 @@ class Encoder(Pipeline):
         try:
             for tag, job in jobs:
                 warnings: list[str] = []
-                waiting.append((tag, self.embed(job, warnings) if isinstance(job, Job) else job, warnings))
+                waiting.append((tag, self._start(job, warnings) if isinstance(job, Job) else job, warnings))
                 if len(waiting) == self.lanes * (_IMAGES_IN_FLIGHT if self._of_images else _TEXTS_IN_FLIGHT):
                     yield _outcome(*waiting.popleft())
             while waiting:
@@ -86,6 +92,9 @@ class Encoder(Pipeline):
         if model.checkpoint_digest is None:
             raise ModelError(f"{model.spec.path.parent} does not name its checkpoint; build it again")
         return pinned_model(self._settings, model, self.fingerprint.device.partition(":")[0], output)
+
+    def _start(self, job: Job, warnings: list[str]) -> Future[Matrix]:
+        return cast(Future[Any], self._supervisor.watch(partial(self.embed, job, warnings)))
 
 
 def _outcome(

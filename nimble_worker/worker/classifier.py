@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from nimble_worker.checkpoints.files import ignore_progress
@@ -14,6 +15,7 @@ from nimble_worker.core.scorer import Progress
 from nimble_worker.core.settings import model_settings
 from nimble_worker.worker.pipeline import Pipeline
 from nimble_worker.worker.pipelines import open_pipelines
+from nimble_worker.worker.supervisor import Supervisor
 
 PathLike = str | os.PathLike[str]
 
@@ -52,6 +54,7 @@ class Classifier(BlockingClassifier):
             cache_dir=cache_dir, strict_model=strict_model, max_job_tokens=max_job_tokens,
         )  # fmt: skip
         self._pipelines = open_pipelines(settings, on_progress or ignore_progress, {}, to_serve=False)
+        self._supervisors = {key: Supervisor() for key in self._pipelines.opened}
 
     @property
     def tasks(self) -> dict[str, Fingerprint]:
@@ -60,10 +63,7 @@ class Classifier(BlockingClassifier):
 
     @property
     def _pipeline(self) -> Pipeline:
-        return self._pipeline_for(None)
-
-    def _pipeline_for(self, task: str | None) -> Pipeline:
-        return self._pipelines.by_task[self._pipelines.task_for(task)]
+        return self._pipelines.by_task[self._pipelines.task_for(None)]
 
     @property
     def name(self) -> str:
@@ -81,14 +81,16 @@ class Classifier(BlockingClassifier):
     def submit(self, job: Job | Mapping[str, Any], *, max_prompt_tokens: int | None = None) -> Future[Result]:
         """Queue a job without blocking. Cancelling the future drops the job, or stops its run."""
         return submit_checked(
-            job,
-            lambda job: self._pipeline_for(job.model).enqueue(
-                replace(job, max_prompt_tokens=max_prompt_tokens)
-            ),
+            job, lambda job: self._enqueue(replace(job, max_prompt_tokens=max_prompt_tokens))
         )
 
     def _answer(self, job: Job) -> Result:
-        return wait_for(self._pipeline_for(job.model).enqueue(job, may_block=True))
+        return wait_for(self._enqueue(job, may_block=True))
+
+    def _enqueue(self, job: Job, may_block: bool = False) -> Future[Result]:
+        task = self._pipelines.task_for(job.model)
+        enqueue = partial(self._pipelines.by_task[task].enqueue, job, may_block=may_block)
+        return self._supervisors[self._pipelines.keys[task]].watch(enqueue)
 
     def warm_up(self) -> None:
         """See that the largest job fits, so that a device too small for it fails now and not under load."""
@@ -96,5 +98,7 @@ class Classifier(BlockingClassifier):
             pipeline.warm_up()
 
     def close(self) -> None:
-        """Finish the jobs already submitted, then free the model."""
-        self._pipelines.close()
+        """Finish the jobs already submitted, then free the model, unless it has hung."""
+        for key, pipeline in self._pipelines.opened.items():
+            if self._supervisors[key].close():
+                pipeline.close()

@@ -16,7 +16,6 @@ from nimble_worker.core.errors import (
     InvalidJobError,
     ModelError,
     NimbleError,
-    OverdueError,
     ScoringError,
     SharedHangError,
     UnavailableError,
@@ -43,7 +42,6 @@ class _OpenJob:
     answer: asyncio.Future[Result]
     # What its caller is told, if it is ended from here.
     error: NimbleError | None = None
-    run_started_at: float | None = None
 
     def end(self, error: NimbleError) -> None:
         """Cancelling drops a job that waits, and interrupts one that runs."""
@@ -171,10 +169,8 @@ class LoadedModel:
         """Tell the watchdog how far a job has come. A cancelled one stays open until its run stops."""
         job = self._open[run]
         ticket, answer = job.ticket, job.answer
-        is_done, started_at = ticket.done(), ticket.run_started_at
-        if job.run_started_at not in (None, started_at):
-            self._watchdog.restarted(run)
-        job.run_started_at = started_at
+        is_done = ticket.done()
+        self._watchdog.started(run, ticket.run_started_at)
         run.tokens, run.is_running, run.share = ticket.tokens, ticket.is_on_device, ticket.run_share
         if not is_done:
             return
@@ -204,14 +200,14 @@ class LoadedModel:
                 if run.share < 1:
                     self._open[run].ticket.interrupt()
                 else:
-                    self._open[run].end(_overdue(run))
+                    self._open[run].end(run.overdue_error())
             if not self._is_hung and (hang := self._watchdog.hang):
                 self._is_hung = True
                 self._observer.happened("run_hung")
                 hung = {run: job for run, job in self._open.items() if run.is_hung}
                 known = {run: job for run, job in hung.items() if job.ticket.is_alone_on_device()}
                 for run, job in (known or hung).items():
-                    job.end(_overdue(run) if known else SharedHangError(hang))
+                    job.end(run.overdue_error() if known else SharedHangError(hang))
                 self._fail(hang)
             self._check_if_due()
 
@@ -260,12 +256,6 @@ class LoadedModel:
             if self._on_fault:
                 self._on_fault(reason)
         self._changes.announce()
-
-
-def _overdue(run: Run) -> OverdueError:
-    return OverdueError(
-        f"the run was stopped after {run.seconds:.0f} s, far longer than such a job takes here"
-    )
 
 
 def info_of(pipeline: "Pipeline", canary_answer: str) -> ModelInfo:

@@ -33,7 +33,7 @@ _TYPICAL_TOKENS = 16
 
 
 class Pipeline:
-    """Safe to share between threads. `Classifier` calls it as it is, and `LoadedModel` supervises it."""
+    """Safe to share between threads. A `LoadedModel` or a `Supervisor` watches its runs."""
 
     def __init__(
         self,
@@ -74,10 +74,12 @@ class Pipeline:
         """The model's own, if it answers no others."""
         return self._model.questions
 
-    def enqueue(self, job: Job, *, may_block: bool = False) -> Ticket:
-        return self._queue.submit(partial(self._prepare, job), may_block)
+    def enqueue(self, job: Job, ticket: Ticket | None = None, *, may_block: bool = False) -> Ticket:
+        return self._queue.submit(partial(self._prepare, job), ticket or Ticket(), may_block)
 
-    def embed(self, job: Job, warnings: list[str] | None = None) -> Future[NDArray[np.float32]]:
+    def embed(
+        self, job: Job, warnings: list[str] | None = None, ticket: Ticket | None = None
+    ) -> Future[NDArray[np.float32]]:
         """The vector that a trained head reads. By the time it is done, `warnings` has gained the job's."""
         layout = self._model.layout
         if not isinstance(layout, Embedder):
@@ -89,7 +91,7 @@ class Pipeline:
                 warnings.extend(plan.warnings)
             return plan, partial(layout.embedding, plan)
 
-        return cast(Future[Any], self._queue.submit(prepare))
+        return cast(Future[Any], self._queue.submit(prepare, ticket or Ticket()))
 
     def require_answers(self) -> None:
         if self._is_bare:

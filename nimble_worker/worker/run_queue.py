@@ -39,9 +39,9 @@ class RunQueue:
         self._closing = threading.Lock()
         self._is_closed = False
 
-    def submit(self, prepare: Prepare, may_block: bool = False) -> Ticket:
+    def submit(self, prepare: Prepare, ticket: Ticket, may_block: bool = False) -> Ticket:
         """With `may_block`, a small model's job runs on the caller's thread if a lane is idle."""
-        work, is_packed = Work(prepare), self._engine.packed_tokens
+        work, is_packed = Work(prepare, ticket), self._engine.packed_tokens
         if may_block and is_packed and not (self._waiting or self._is_closed):
             with self._engine.idle_lane() as lane:
                 if lane:
@@ -106,7 +106,7 @@ class RunQueue:
     def _run(self, take: Callable[[], Sequence[Work]], held: Lane | None = None) -> None:
         """`take` gives the jobs, once a lane is free."""
         with nullcontext(held) if held else self._engine.lane() as lane:
-            pack = [work for work in take() if work.is_wanted()]
+            pack = [work for work in take() if work.ticket.claim()]
             outcome = self._run_together(lane, pack) if pack else []
         if not isinstance(outcome, NimbleError):
             rows = iter(outcome)
@@ -114,11 +114,11 @@ class RunQueue:
                 work.succeed([*islice(rows, len(work.plan.trees))])
         elif withdrawn := [work for work in pack if work.ticket.is_withdrawn]:
             for work in withdrawn:
-                work.fail(outcome)
+                work.ticket.fail(outcome)
             if others := [work for work in pack if work not in withdrawn]:
                 self._run(others.copy, held)
         elif len(pack) == 1:
-            pack[0].fail(outcome)
+            pack[0].ticket.fail(outcome)
         else:
             # So that only the job at fault fails.
             for work in pack:
@@ -176,8 +176,7 @@ class RunQueue:
         except BaseException:
             # Ctrl-C, on a caller's thread that was running other callers' jobs.
             for work in pack:
-                if not work.ticket.done():
-                    work.fail(UnavailableError("the run was interrupted"))
+                work.ticket.fail(UnavailableError("the run was interrupted"))
             raise
         return bool(pack)
 

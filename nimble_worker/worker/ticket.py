@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 
+from nimble_worker.core.errors import NimbleError
 from nimble_worker.core.result import Result
 
 
@@ -19,7 +20,8 @@ class Ticket(Future[Result]):
         # Stops its run. Jobs that shared it then run again, each alone.
         self.interrupt: Callable[[], None] = lambda: None
         self.is_alone_on_device: Callable[[], bool] = lambda: True
-        self.is_withdrawn = False
+        self.is_withdrawn = self._is_claimed = False
+        self._reason: NimbleError | None = None
         self.submitted_at = time.monotonic()
         self.tokenize_seconds = 0.0
         self.tokens = self.tokens_saved = 0
@@ -30,9 +32,35 @@ class Ticket(Future[Result]):
         self.resumed_at = self.paused_seconds = 0.0
 
     def cancel(self) -> bool:
-        self.is_withdrawn = True
-        self.interrupt()
+        self.withdraw()
         return super().cancel()
+
+    def withdraw(self, reason: NimbleError | None = None) -> None:
+        """Stop its run. It then fails with `reason`, if there is one."""
+        self._reason, self.is_withdrawn = reason or self._reason, True
+        self.interrupt()
+
+    def abandon(self, error: NimbleError) -> None:
+        """Fail it now. The thread that has it may still come back, and is then ignored."""
+        self.withdraw(error)
+        self.fail(error)
+
+    def claim(self) -> bool:
+        """Mark it as running. False if it is settled or cancelled."""
+        with self._condition:
+            if not self._is_claimed:
+                self._is_claimed = True
+                self.set_running_or_notify_cancel()
+            return self.running()
+
+    def succeed(self, result: Result) -> None:
+        with suppress(InvalidStateError):
+            self.set_result(result)
+
+    def fail(self, error: NimbleError) -> None:
+        if self.claim():
+            with suppress(InvalidStateError):
+                self.set_exception(self._reason or error)
 
     def start_run(self, now: float, share: float, interrupt: Callable[[], None]) -> None:
         self.run_started_at, self.run_ended_at, self.run_share = now, None, share

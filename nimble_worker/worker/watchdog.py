@@ -4,10 +4,14 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from nimble_worker.core.errors import OverdueError
+
 # How many times slower than the slowest recent one a run may be. Attention is quadratic, and
 # a CPU may be shared.
 _SLOWDOWN = 20
 _PACES_KEPT = 64
+# A first run of more tokens gets more time, in proportion.
+_FIRST_RUN_TOKENS = 1000
 # The share of its deadline again that an interrupted run has, to stop.
 _TIME_TO_STOP = 0.5
 _FAILURES_BEFORE_A_CANARY = 3
@@ -51,6 +55,7 @@ class Run:
     is_running: bool = False
     # Its part of a run that holds several jobs, whose deadline is that of them all.
     share: float = 1.0
+    started_at: float | None = None
     seconds: float = 0.0
     hung_at: float = math.inf
 
@@ -61,6 +66,11 @@ class Run:
     @property
     def is_hung(self) -> bool:
         return self.seconds > self.hung_at
+
+    def overdue_error(self) -> OverdueError:
+        return OverdueError(
+            f"the run was stopped after {self.seconds:.0f} s, far longer than such a job takes here"
+        )
 
 
 class Watchdog:
@@ -82,7 +92,7 @@ class Watchdog:
     def deadline(self, tokens: float) -> float:
         """In seconds of running: waiting for a lane does not count."""
         if not self._seconds_per_token:
-            return self._timing.first_run
+            return self._timing.first_run * max(1, tokens / _FIRST_RUN_TOKENS)
         return self._timing.hung_after + _SLOWDOWN * max(self._seconds_per_token) * max(tokens, 1)
 
     def opened(self) -> Run:
@@ -106,9 +116,11 @@ class Watchdog:
             self._failures = _FAILURES_BEFORE_A_CANARY
         self._runs.remove(run)
 
-    def restarted(self, run: Run) -> None:
-        """The run that it shared was stopped, and it has begun another."""
-        run.seconds, run.hung_at = 0.0, math.inf
+    def started(self, run: Run, at: float | None) -> None:
+        """A new time means that the run that it shared was stopped, and it has begun another."""
+        if run.started_at not in (None, at):
+            run.seconds, run.hung_at = 0.0, math.inf
+        run.started_at = at
 
     def tick(self, now: float) -> list[Run]:
         """The runs that have just passed their deadline, and are to be interrupted."""

@@ -22,7 +22,7 @@ _UNPLANNED = Plan(())
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Work:
     prepare: Prepare
-    ticket: Ticket = field(default_factory=Ticket)
+    ticket: Ticket
     plan: Plan = _UNPLANNED
     finish: Finish = list
     _is_tried: bool = False
@@ -36,20 +36,13 @@ class Work:
                 self._is_tried = True
         return self.plan is not _UNPLANNED
 
-    def is_wanted(self) -> bool:
-        return self.ticket.running() or self.ticket.set_running_or_notify_cancel()
-
     def succeed(self, rows: Sequence[Rows]) -> None:
         try:
             outcome = self.finish(rows)
         except BaseException as error:
-            self.fail(job_error(error, "reading the answer"))
+            self.ticket.fail(job_error(error, "reading the answer"))
         else:
-            self.ticket.set_result(outcome)
-
-    def fail(self, error: NimbleError) -> None:
-        if self.is_wanted():
-            self.ticket.set_exception(error)
+            self.ticket.succeed(outcome)
 
     def _plan(self) -> None:
         ticket, started = self.ticket, time.monotonic()
@@ -60,7 +53,7 @@ class Work:
         except BaseException as error:
             failure = job_error(error, "preparing the job")
             drop_frames(failure)
-            self.fail(failure)
+            ticket.fail(failure)
         else:
             ticket.tokenize_seconds = time.monotonic() - started
             ticket.tokens, ticket.tokens_saved = self.plan.tokens_computed, self.plan.tokens_saved

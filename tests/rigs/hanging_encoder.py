@@ -9,18 +9,18 @@ from pathlib import Path
 
 from nimble_worker.cli.main import main
 from nimble_worker.engine.session import Session
-from nimble_worker.worker import loaded_model
-from nimble_worker.worker.pipeline import Pipeline
-from nimble_worker.worker.watchdog import Watchdog
+from nimble_worker.prompts.windows import TextReader
+from nimble_worker.worker import loaded_model, supervisor
+from nimble_worker.worker.watchdog import Watchdog, WatchdogTiming
 
 if __name__ == "__main__":
-    prepare, run, marked = Pipeline._prepare, Session.run, []
+    plan_for, run, marked = TextReader.plan, Session.run, []
 
-    def marking(pipeline, job):
-        plan, finish = prepare(pipeline, job)
+    def marking(reader, job, *limit):
+        plan = plan_for(reader, job, *limit)
         if job.state == "hang":
             marked.extend(plan.trees)
-        return plan, finish
+        return plan
 
     def hanging(session, feed, interrupt):
         if any(tree is each for tree in interrupt.running for each in marked):
@@ -29,6 +29,6 @@ if __name__ == "__main__":
             threading.Event().wait()
         return run(session, feed, interrupt)
 
-    Pipeline._prepare, Session.run, Watchdog.deadline = marking, hanging, lambda *_: 2
-    loaded_model.WatchdogTiming = partial(loaded_model.WatchdogTiming, tick=0.02, hung_after=1)
+    TextReader.plan, Session.run, Watchdog.deadline = marking, hanging, lambda *_: 2
+    loaded_model.WatchdogTiming = supervisor.WatchdogTiming = partial(WatchdogTiming, tick=0.02, hung_after=1)
     main()

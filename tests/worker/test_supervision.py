@@ -1,4 +1,4 @@
-"""A loaded model's watchdog and canary, under `serve` and `batch`. tests/agent has them under an agent."""
+"""A loaded model's watchdog and canary, under the commands. tests/agent has them under an agent."""
 
 import asyncio
 import json
@@ -77,6 +77,16 @@ def test_a_row_that_hangs_a_packed_run_costs_batch_two_runs_and_no_other_row(sta
     assert [(row["text"], row.get("error", {}).get("code")) for row in rows] == [
         (text, "job_quarantined" if text == "hang" else None) for text in texts
     ]
+
+
+@pytest.mark.parametrize("command", ["classify hang", "train in.csv --label-column team --output new"])
+def test_classify_and_train_exit_with_1_after_a_hung_run(start, routing, tmp_path, command):
+    (tmp_path / "in.csv").write_text(routing.with_name("tickets.csv").read_text() + "hang,billing,no\n")
+
+    run = start(*command.split(), "--model", routing, rig="hanging_encoder")
+
+    assert (run.wait(2 * PATIENCE), "hung" in last_words(run)) == (1, True)
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_model_is_checked_by_its_own_canary():
