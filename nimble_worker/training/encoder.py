@@ -56,8 +56,7 @@ class Encoder(Pipeline):
         self._of_images, self._supervisor = of_images, Supervisor()
 
     def close(self) -> None:
-        if self._supervisor.close():
-            super().close()
+        self._supervisor.close(super().close)
 
     def embed_all(
         self, jobs: Iterable[tuple[Tag, Job | NimbleError]]

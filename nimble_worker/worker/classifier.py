@@ -100,5 +100,4 @@ class Classifier(BlockingClassifier):
     def close(self) -> None:
         """Finish the jobs already submitted, then free the model, unless it has hung."""
         for key, pipeline in self._pipelines.opened.items():
-            if self._supervisors[key].close():
-                pipeline.close()
+            self._supervisors[key].close(pipeline.close)

@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from nimble_worker.core.errors import HungError, UnavailableError
 from nimble_worker.core.logs import log
-from nimble_worker.worker.ticket import Ticket
+from nimble_worker.worker.ticket import Ticket, is_in_callback
 from nimble_worker.worker.watchdog import Run, Watchdog, WatchdogTiming
+
+_POLL_SECONDS = 0.005
 
 
 class Supervisor:
@@ -18,14 +21,39 @@ class Supervisor:
         timing = WatchdogTiming()
         self._tick, self._watchdog = timing.tick, Watchdog(timing, time.monotonic())
         self._open: dict[Run, Ticket] = {}
-        self._lock = threading.Condition()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._hang: str | None = None
         self._is_closed = False
 
     def watch(self, enqueue: Callable[[Ticket], object]) -> Ticket:
         """Watched from before `enqueue`, which may run the job. Raises HungError after a hang."""
-        ticket = Ticket()
+        ticket, run = Ticket(), Run()
+        ticket.add_done_callback(partial(self._ended, run))
+        try:
+            self._begin(run, ticket)
+            enqueue(ticket)
+        except BaseException:
+            # Ctrl-C can leave it unsettled, and `close` must not wait for it.
+            self._ended(run, ticket)
+            raise
+        return ticket
+
+    def close(self, free: Callable[[], None]) -> None:
+        """Waits for the open jobs. After a hang `free` is not called, as it would never end."""
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+        if is_in_callback():
+            # The open jobs may need this very thread.
+            if not was_closed:
+                threading.Thread(target=self.close, args=[free], name="nimble-closing").start()
+            return
+        while self._open:
+            time.sleep(_POLL_SECONDS)
+        if not self._hang:
+            free()
+
+    def _begin(self, run: Run, ticket: Ticket) -> None:
         with self._lock:
             if self._hang:
                 raise HungError(self._hang)
@@ -36,23 +64,8 @@ class Supervisor:
                     target=self._keep_ticking, name="nimble-watchdog", daemon=True
                 )
                 self._thread.start()
-            run = self._watchdog.opened()
+            self._watchdog.opened(run)
             self._open[run] = ticket
-            ticket.add_done_callback(partial(self._ended, run))
-        try:
-            enqueue(ticket)
-        except BaseException:
-            # Ctrl-C can leave it unsettled, and `close` must not wait for it.
-            self._ended(run, ticket)
-            raise
-        return ticket
-
-    def close(self) -> bool:
-        """Waits for the open jobs. False after a hang, when freeing the model would never end."""
-        with self._lock:
-            self._is_closed = True
-            self._lock.wait_for(lambda: self._hang or not self._open)
-            return self._hang is None
 
     def _ended(self, run: Run, _: object) -> None:
         with self._lock:
@@ -63,8 +76,6 @@ class Supervisor:
                 self._watchdog.answered(run, ticket.run_seconds(time.monotonic()) * ticket.run_share)
             else:
                 self._watchdog.failed(run, is_suspicious=False)
-            if not self._open:
-                self._lock.notify_all()
 
     def _keep_ticking(self) -> None:
         while not self._hang:
@@ -77,9 +88,10 @@ class Supervisor:
         log.error("the model takes no more jobs", reason=self._hang)
         with self._lock:
             stranded = list(self._open.values())
-        # Outside the lock, since a caller's callbacks run here.
+        # A caller's callbacks run here: so not under the lock, and one that exits must not strand the rest.
         for ticket in stranded:
-            ticket.abandon(HungError(self._hang))
+            with suppress(BaseException):
+                ticket.abandon(HungError(self._hang))
 
     def _look(self) -> None:
         for run, ticket in self._open.items():
@@ -94,4 +106,3 @@ class Supervisor:
         # With no canary to start a run, a model that starts none may only be refusing jobs.
         if any(run.is_hung for run in self._open):
             self._hang = self._watchdog.hang
-            self._lock.notify_all()

@@ -1,12 +1,18 @@
 """A job's place in a pipeline."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from nimble_worker.core.errors import NimbleError
 from nimble_worker.core.result import Result
+
+T = TypeVar("T")
+
+_this_thread = threading.local()
 
 
 class Ticket(Future[Result]):
@@ -33,7 +39,8 @@ class Ticket(Future[Result]):
 
     def cancel(self) -> bool:
         self.withdraw()
-        return super().cancel()
+        # Claiming it wakes `concurrent.futures.wait`, which a hung lane would never do.
+        return super().cancel() and not self.claim()
 
     def withdraw(self, reason: NimbleError | None = None) -> None:
         """Stop its run. It then fails with `reason`, if there is one."""
@@ -54,13 +61,11 @@ class Ticket(Future[Result]):
             return self.running()
 
     def succeed(self, result: Result) -> None:
-        with suppress(InvalidStateError):
-            self.set_result(result)
+        _settle(self.set_result, result)
 
     def fail(self, error: NimbleError) -> None:
         if self.claim():
-            with suppress(InvalidStateError):
-                self.set_exception(self._reason or error)
+            _settle(self.set_exception, self._reason or error)
 
     def start_run(self, now: float, share: float, interrupt: Callable[[], None]) -> None:
         self.run_started_at, self.run_ended_at, self.run_share = now, None, share
@@ -91,3 +96,18 @@ class Ticket(Future[Result]):
         """Its time on the device so far."""
         started, ended = self.run_started_at, self.run_ended_at
         return 0.0 if started is None else max(0.0, (ended or now) - started - self.paused_seconds)
+
+
+def is_in_callback() -> bool:
+    """Whether this thread is running the callbacks of a ticket that it has settled."""
+    return getattr(_this_thread, "is_settling", False)
+
+
+def _settle(set_outcome: Callable[[T], None], outcome: T) -> None:
+    was_settling = is_in_callback()
+    try:
+        _this_thread.is_settling = True
+        with suppress(InvalidStateError):  # it was abandoned
+            set_outcome(outcome)
+    finally:
+        _this_thread.is_settling = was_settling

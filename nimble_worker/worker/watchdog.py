@@ -95,8 +95,8 @@ class Watchdog:
             return self._timing.first_run * max(1, tokens / _FIRST_RUN_TOKENS)
         return self._timing.hung_after + _SLOWDOWN * max(self._seconds_per_token) * max(tokens, 1)
 
-    def opened(self) -> Run:
-        run = Run()
+    def opened(self, run: Run | None = None) -> Run:
+        run = run or Run()
         self._runs.add(run)
         return run
 
