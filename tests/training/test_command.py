@@ -79,7 +79,9 @@ def test_the_same_rows_give_the_same_bytes_in_any_order_and_none_of_their_texts(
 
 def test_each_distinct_text_is_embedded_once(train, monkeypatch):
     seen, embed = [], Encoder.embed
-    monkeypatch.setattr(Encoder, "embed", lambda self, job, _: seen.append(job.state) or embed(self, job))
+    monkeypatch.setattr(
+        Encoder, "embed", lambda self, job, *rest: seen.append(job.state) or embed(self, job, *rest)
+    )
     write_rows("rows.csv", tickets() * 2)
     assert train("--json").json()["rows"]["scored"] == 60
     assert sorted(seen) == sorted({*WORDS, *(text for text, _ in tickets())})
