@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
@@ -156,10 +156,13 @@ def test_killing_one_of_two_workers_under_load_costs_no_job_and_moves_no_answer(
         return any(a["name"] == "doomed" and a["slots_processing"] for a in balancer.get("agents")["agents"])
 
     with ThreadPoolExecutor(16) as clients:
-        replies = [clients.submit(ask, http, gateway, state) for state in states]
-        replies[40].result()
-        # Stopped first, so that it is certain to die with jobs in hand.
-        psutil.Process(doomed.pid).suspend()
+        replies = [clients.submit(ask, http, gateway, state) for state in states[:40]]
+        wait(replies)
+        # Stopped while idle, so that a busy slot is a job in hand, and not one that it has just answered.
+        eventually(lambda: not is_doomed_busy())
+        (process := psutil.Process(doomed.pid)).suspend()
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        replies += [clients.submit(ask, http, gateway, state) for state in states[40:]]
         eventually(is_doomed_busy)
         doomed.kill()
 
