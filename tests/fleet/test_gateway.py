@@ -148,7 +148,9 @@ def test_killing_one_of_two_workers_under_load_costs_no_job_and_moves_no_answer(
     with Classifier(tiny_llama, device="cpu") as idle:
         alone = [idle.classify(state, QUESTIONS).to_json() for state in states]
     flags = "--management-addr", balancer.management, "--model", tiny_llama, "--slots", 4, "--threads", 1
-    doomed, _ = (spawn(command("agent", *flags, "--name", name)) for name in ("doomed", "spared"))
+    doomed, spared = (
+        psutil.Process(spawn(command("agent", *flags, "--name", name)).pid) for name in ("doomed", "spared")
+    )
     gateway = start_gateway("--balancer", balancer.inference)
     balancer.await_slots(8)
 
@@ -160,12 +162,17 @@ def test_killing_one_of_two_workers_under_load_costs_no_job_and_moves_no_answer(
         wait(replies)
         # Stopped while idle, so that a busy slot is a job in hand, and not one that it has just answered.
         eventually(lambda: not is_doomed_busy())
-        (process := psutil.Process(doomed.pid)).suspend()
-        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        doomed.suspend()
+        # Paddler may see the death only at its next ping, in 3 s. Until then, no copy must be answered.
+        spared.suspend()
+        eventually(lambda: doomed.status() == spared.status() == psutil.STATUS_STOPPED)
         replies += [clients.submit(ask, http, gateway, state) for state in states[40:]]
         eventually(is_doomed_busy)
         doomed.kill()
+        try:
+            eventually(lambda: "WORKER_LOST" in gateway.log_path.read_text())
+        finally:
+            spared.resume()
 
     assert [reply.result().text for reply in replies] == alone
-    assert "WORKER_LOST" in gateway.log_path.read_text()
     balancer.agent(name="spared", slots_processing=0)
